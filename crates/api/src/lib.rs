@@ -1,0 +1,18 @@
+//! The messages, clients and servers generated from `proto/pawlgate/v1`.
+
+mod bearer;
+
+#[expect(clippy::allow_attributes_without_reason, reason = "generated code")]
+mod generated {
+    tonic::include_proto!("pawlgate.v1");
+}
+
+pub use bearer::{Bearer, bearer_token};
+pub use generated::*;
+
+/// The encoded file descriptors, for gRPC reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The largest message between the control plane and its enforcers or operators.
+/// It leaves room for a policy and the pins of its upstreams.
+pub const MAX_CONTROL_MESSAGE: usize = 128 << 20;

@@ -1,0 +1,36 @@
+//! JSON that is inspected in place and forwarded as it came.
+//!
+//! Parsers disagree on which of two equal keys wins, so a policy and a tool could read different
+//! values from the same bytes. Everything here refuses such text.
+
+mod object;
+mod strict;
+
+use std::borrow::Cow;
+
+pub use object::Object;
+pub use strict::{depth, parse};
+
+/// The text of a JSON string, or `None` for any other value.
+pub fn string(json: &str) -> Option<Cow<'_, str>> {
+    let inner = json.strip_prefix('"')?.strip_suffix('"')?;
+    if inner.contains('\\') {
+        serde_json::from_str(json).ok().map(Cow::Owned)
+    } else {
+        Some(Cow::Borrowed(inner))
+    }
+}
+
+/// `text` as a JSON string.
+pub fn quote(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+/// The one spelling of all the keys that a decoder which ignores case takes for the same.
+pub fn fold_case(key: &str) -> Cow<'_, str> {
+    if key.bytes().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) {
+        Cow::Borrowed(key)
+    } else {
+        Cow::Owned(key.to_uppercase().to_lowercase())
+    }
+}

@@ -1,0 +1,108 @@
+//! Records on their way from enforcers to the store. They wait in this node's spool, so an outage
+//! of the store costs the enforcers nothing.
+
+use std::{io, path::Path, sync::Arc, time::Duration};
+
+use api::{Decision, Outcome, Record, RecordBatch, SpooledBatch, record::Event};
+use prost::Message;
+use spool::{Position, Room, Spool};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tonic::Status;
+
+use crate::store::Store;
+
+const BATCH_BYTES: usize = 4 << 20;
+/// Lets records gather, so that they share a statement and a commit.
+const LINGER: Duration = Duration::from_millis(50);
+const RETRY: Duration = Duration::from_millis(500);
+/// How long an export, or a stop, waits for the records in hand to be stored.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct Audit {
+    spool: Arc<Spool>,
+    stored: watch::Sender<Position>,
+}
+
+impl Audit {
+    pub(crate) fn open(folder: &Path, capacity: u64) -> io::Result<Self> {
+        let spool = Spool::open(folder, capacity)?;
+        Ok(Self { stored: watch::Sender::new(spool.acknowledged()), spool })
+    }
+
+    /// Returns once the batches are on disk. While the spool is full it waits, and the enforcer's own fills.
+    pub(crate) async fn take(
+        &self,
+        node: &str,
+        batches: impl Iterator<Item = RecordBatch>,
+    ) -> Result<(), Status> {
+        let mut end = 0;
+        for RecordBatch { records, .. } in batches {
+            let batch = SpooledBatch { node: node.into(), records };
+            end = loop {
+                match self.spool.push(Room::Reserved, |buffer| batch.encode_raw(buffer)) {
+                    Ok(end) => break end,
+                    Err(spool::Full) => sleep(RETRY).await,
+                }
+            };
+        }
+        self.spool
+            .synced(end)
+            .await
+            .map_err(|error| Status::unavailable(format!("it cannot write its spool: {error}")))
+    }
+
+    /// Waits a little for all that was taken so far to be in the store. Returns whether it is.
+    pub(crate) async fn stored(&self) -> bool {
+        let end = self.spool.end();
+        timeout(PATIENCE, self.stored.subscribe().wait_for(|&stored| stored >= end)).await.is_ok()
+    }
+
+    pub(crate) async fn store_forever(&self, store: &Store) {
+        let mut failing = false;
+        loop {
+            let from = self.spool.acknowledged();
+            self.spool.readable(from).await;
+            if self.spool.end() - from < BATCH_BYTES as u64 {
+                sleep(LINGER).await;
+            }
+            let result = self.store_some(store, from).await;
+            match &result {
+                Err(error) if !failing => {
+                    tracing::error!("records wait in the spool until the store takes them: {error}")
+                }
+                Ok(()) if failing => tracing::info!("the store takes records again"),
+                _ => {}
+            }
+            failing = result.is_err();
+            if failing {
+                sleep(RETRY).await;
+            }
+        }
+    }
+
+    async fn store_some(&self, store: &Store, from: Position) -> anyhow::Result<()> {
+        let read = self.spool.read(from, BATCH_BYTES)?;
+        let (mut decisions, mut outcomes): (Vec<(Arc<str>, Decision)>, Vec<Outcome>) =
+            Default::default();
+        for batch in read.records {
+            let SpooledBatch { node, records } = SpooledBatch::decode(batch)?;
+            let node: Arc<str> = node.into();
+            for record in records {
+                match Record::decode(record).map(|record| record.event) {
+                    Ok(Some(Event::Decision(decision))) => {
+                        decisions.push((Arc::clone(&node), decision))
+                    }
+                    Ok(Some(Event::Outcome(outcome))) => outcomes.push(outcome),
+                    _ => tracing::error!(node = ?node, "passed over a record that cannot be read"),
+                }
+            }
+        }
+        store.save_records(&decisions, &outcomes).await?;
+        self.spool.acknowledge(read.end)?;
+        self.stored.send_replace(read.end);
+        Ok(())
+    }
+}

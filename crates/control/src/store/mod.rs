@@ -1,0 +1,96 @@
+//! Postgres or SQLite. The store keeps rows and holds no policy logic. Each query is written once,
+//! in the SQL that both understand; only the bulk insert differs.
+
+mod audit;
+mod nodes;
+mod policies;
+
+use std::{borrow::Cow, path::Path, time::Duration};
+
+use anyhow::Context;
+use chrono::{DateTime, Utc};
+use sqlx::{
+    ConnectOptions, PgPool, SqlitePool,
+    migrate::MigrateError,
+    postgres::{PgConnectOptions, PgPoolOptions},
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions},
+};
+
+/// An operator should hear quickly that the store is down.
+const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Store(Pool);
+
+#[derive(Clone)]
+enum Pool {
+    Postgres(PgPool),
+    Sqlite(SqlitePool),
+}
+
+/// Compiles `$query` once for each kind of pool.
+macro_rules! on_pool {
+    ($store:expr, |$pool:ident| $query:expr) => {
+        match &$store.0 {
+            $crate::store::Pool::Postgres($pool) => $query,
+            $crate::store::Pool::Sqlite($pool) => $query,
+        }
+    };
+}
+use on_pool;
+
+impl Store {
+    /// Connects, and brings the tables up to date. Several nodes may do so at once.
+    pub async fn postgres(url: &str) -> anyhow::Result<Self> {
+        anyhow::ensure!(
+            url.starts_with("postgres://") || url.starts_with("postgresql://"),
+            "a Postgres URL begins with `postgres://`"
+        );
+        let options = url
+            .parse::<PgConnectOptions>()
+            .context("the Postgres URL is malformed")?
+            .application_name("pawlgate");
+        let options =
+            options.disable_statement_logging().options([("client_min_messages", "warning")]);
+        // On a connection of its own, whose error names the cause where a pool's would only say that it timed out.
+        let mut connection = options.connect().await.context("cannot connect to Postgres")?;
+        sqlx::migrate!("../../migrations/postgres").run(&mut connection).await.map_err(explain)?;
+        Ok(Self(Pool::Postgres(
+            PgPoolOptions::new()
+                .max_connections(8)
+                .acquire_timeout(ACQUIRE_TIMEOUT)
+                .connect_lazy_with(options),
+        )))
+    }
+
+    pub async fn sqlite(file: &Path) -> anyhow::Result<Self> {
+        let options = SqliteConnectOptions::new()
+            .filename(file)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal);
+        let options = options.busy_timeout(Duration::from_secs(30)).disable_statement_logging();
+        let pool = SqlitePoolOptions::new().max_connections(4).connect_with(options).await;
+        let pool = pool.with_context(|| format!("cannot open {}", file.display()))?;
+        sqlx::migrate!("../../migrations/sqlite").run(&pool).await.map_err(explain)?;
+        Ok(Self(Pool::Sqlite(pool)))
+    }
+}
+
+fn explain(error: MigrateError) -> anyhow::Error {
+    match error {
+        MigrateError::VersionMissing(version) => {
+            anyhow::anyhow!("the store is in format {version}, from a newer Pawlgate than this one")
+        }
+        other => anyhow::Error::new(other).context("cannot bring the store's tables up to date"),
+    }
+}
+
+/// Postgres has no NUL in text, so the symbol for it stands in. JSON never holds a bare one.
+fn text(text: &str) -> Cow<'_, str> {
+    if text.contains('\0') { text.replace('\0', "␀").into() } else { text.into() }
+}
+
+/// Kept within the years that both stores can hold.
+fn time(micros: i64) -> DateTime<Utc> {
+    DateTime::from_timestamp_micros(micros.clamp(0, 253_402_300_799_000_000)).unwrap_or_default()
+}

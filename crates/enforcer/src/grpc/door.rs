@@ -1,0 +1,181 @@
+//! Turns gRPC requests into calls, and the engine's answers into messages.
+
+use std::sync::Arc;
+
+use api::*;
+use engine::{Call, Ticket, Unidentified};
+use gateway::{CONVERSATION_HEADER, Gateway, Live};
+use http::{Extensions, HeaderMap, header::AUTHORIZATION};
+use identity::Caller;
+use tonic::Status;
+use upstream::mcp::{Request, ToolCall};
+
+use crate::Source;
+
+/// One unary request, or one stream.
+pub(super) struct Door {
+    gateway: Arc<Gateway>,
+    metadata: HeaderMap,
+    address: Arc<str>,
+}
+
+impl Door {
+    pub(super) fn new(
+        gateway: Arc<Gateway>,
+        metadata: HeaderMap,
+        mut extensions: Extensions,
+    ) -> Self {
+        Self {
+            gateway,
+            metadata,
+            address: extensions.remove::<Source>().map(|source| source.0).unwrap_or_default(),
+        }
+    }
+
+    pub(super) async fn begin(
+        &self,
+        request: &BeginRequest,
+        token: Option<&[u8]>,
+    ) -> Result<BeginResponse, Status> {
+        let (live, caller) = self.identify(token, &request.tool).await?;
+        let call =
+            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let decision = match self.gateway.engine.begin(&live.revision, &call).await {
+            Ok((ticket, arguments)) => begin_response::Decision::Permit(Permit {
+                permit: live.revision.keys.seal(&ticket),
+                call_id: ticket.id.to_string(),
+                arguments: arguments.into(),
+                expires_at_ms: ticket.expires_ms,
+                policy_version: live.revision.version,
+            }),
+            Err(refusal) => begin_response::Decision::Refusal(to_message(refusal)),
+        };
+        Ok(BeginResponse { decision: Some(decision) })
+    }
+
+    pub(super) async fn finish(&self, request: FinishRequest) -> Result<FinishResponse, Status> {
+        let ticket = open_permit(&*self.live()?, &request.permit)?;
+        let status = if request.is_error { engine::Status::Error } else { engine::Status::Ok };
+        let outcome = match self.gateway.engine.finish(ticket, status).await {
+            Ok(()) => finish_response::Outcome::Result(request.result),
+            Err(refusal) => finish_response::Outcome::Refusal(to_message(refusal)),
+        };
+        Ok(FinishResponse { outcome: Some(outcome) })
+    }
+
+    pub(super) fn renew(&self, request: &RenewRequest) -> Result<RenewResponse, Status> {
+        let live = self.live()?;
+        let mut ticket = open_permit(&live, &request.permit)?;
+        if ticket.has_expired() {
+            return Err(Status::failed_precondition(
+                "the permit has expired; renew it within the tool's `timeout`",
+            ));
+        }
+        ticket.renew();
+        Ok(RenewResponse {
+            permit: live.revision.keys.seal(&ticket),
+            expires_at_ms: ticket.expires_ms,
+        })
+    }
+
+    pub(super) async fn call(&self, request: &CallRequest) -> Result<CallResponse, Status> {
+        let (live, caller) = self.identify(None, &request.tool).await?;
+        let call =
+            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let dispatch = ToolCall {
+            upstreams: &live.upstreams,
+            request: &Request::default(),
+            headers: &HeaderMap::new(),
+            notify: &|_| {},
+        };
+        let outcome = match self.gateway.engine.call(&live.revision, &call, dispatch).await {
+            Ok(reply) => call_response::Outcome::Result(ToolResult {
+                json: reply.payload,
+                is_error: reply.is_error,
+            }),
+            Err(refusal) => call_response::Outcome::Refusal(to_message(refusal)),
+        };
+        Ok(CallResponse { outcome: Some(outcome) })
+    }
+
+    pub(super) async fn check(&self, request: &CheckRequest) -> Result<CheckResponse, Status> {
+        let (live, caller) = self.identify(None, &request.tool).await?;
+        let call =
+            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let engine::Explanation { allowed, refusal, allowed_by, limits } =
+            self.gateway.engine.check(&live.revision, &call).await;
+        Ok(CheckResponse {
+            allowed,
+            refusal: refusal.map(to_message),
+            allowed_by,
+            limits,
+            policy_version: live.revision.version,
+        })
+    }
+
+    fn live(&self) -> Result<Arc<Live>, Status> {
+        self.gateway
+            .active
+            .live()
+            .ok_or_else(|| Status::unavailable("this enforcer has no policy yet"))
+    }
+
+    /// Verified for every request, so that a stream does not outlive its token.
+    async fn identify(
+        &self,
+        token: Option<&[u8]>,
+        tool: &str,
+    ) -> Result<(Arc<Live>, Arc<Caller>), Status> {
+        let live = self.live()?;
+        let token = token.or_else(|| {
+            self.metadata.get(AUTHORIZATION).map(|value| bearer_token(value.as_bytes()))
+        });
+        let caller =
+            live.revision.identify(token).await.map_err(|unidentified| match unidentified {
+                Unidentified::NoToken => Status::unauthenticated(
+                    "send an agent token as `authorization: Bearer …`; `pawlgate token` makes one",
+                ),
+                Unidentified::Invalid(reason) => Status::unauthenticated(reason),
+                Unidentified::Unavailable(reason) => Status::unavailable(reason),
+            })?;
+        Ok((self.gateway.active.with_tools(live, &caller, Some(tool)).await, caller))
+    }
+
+    fn to_call<'a>(
+        &'a self,
+        caller: &'a Caller,
+        tool: &'a str,
+        arguments: &'a [u8],
+        conversation: &'a str,
+    ) -> Result<Call<'a>, Status> {
+        let arguments = str::from_utf8(arguments)
+            .map_err(|_| Status::invalid_argument("`arguments` must be JSON in UTF-8"))?;
+        let in_metadata = self
+            .metadata
+            .get(CONVERSATION_HEADER)
+            .and_then(|value| str::from_utf8(value.as_bytes()).ok());
+        let conversation = in_metadata.into_iter().chain([conversation]).find(|id| !id.is_empty());
+        let arguments = if arguments.is_empty() { "{}" } else { arguments };
+        Ok(Call {
+            caller,
+            address: &self.address,
+            door: engine::Door::Grpc,
+            conversation,
+            tool,
+            arguments,
+        })
+    }
+}
+
+fn open_permit(live: &Live, permit: &str) -> Result<Ticket, Status> {
+    live.revision
+        .keys
+        .open(permit.as_bytes())
+        .ok_or_else(|| Status::unauthenticated("this is not a permit of this policy"))
+}
+
+fn to_message(
+    engine::Refusal { code, rule, message, retryable, retry_after_ms }: engine::Refusal,
+) -> Refusal {
+    Refusal { code: code.name().into(), message, rule, retryable, retry_after_ms }
+}

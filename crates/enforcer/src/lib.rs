@@ -1,0 +1,131 @@
+//! An enforcer node: the gRPC service, the link to the control plane, and the port that serves all doors.
+
+mod grpc;
+mod health;
+mod link;
+mod records;
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{Router, body::Body, routing::get};
+use engine::Engine;
+use gateway::{Active, Gateway};
+use http::{Request, Response, StatusCode};
+use hyper::body::Incoming;
+use ledger::Ledger;
+use link::Link;
+use records::Spooled;
+use spool::Spool;
+use tokio::time::timeout;
+use tonic::transport::Channel;
+use tower::ServiceExt;
+use upstream::{Outbound, Secrets};
+
+/// How long a stopping node waits for the control plane to take its last records.
+const DRAIN: Duration = Duration::from_secs(3);
+
+pub struct Config {
+    /// What `nodes list` shows.
+    pub name: String,
+    /// The control nodes. One is used at a time.
+    pub control: Vec<Channel>,
+    pub join_token: String,
+    pub data: PathBuf,
+    /// Without it the ledger is in this process.
+    pub redis: Option<String>,
+    pub secrets: Option<PathBuf>,
+    pub max_request_bytes: usize,
+    pub max_result_bytes: usize,
+    pub max_json_depth: usize,
+    pub spool_bytes: u64,
+}
+
+pub struct Enforcer {
+    gateway: Arc<Gateway>,
+    link: Link,
+    health: health::Health,
+    /// Everything but `/mcp`.
+    router: Router,
+}
+
+/// The address that a request came from.
+#[derive(Clone)]
+struct Source(Arc<str>);
+
+impl Enforcer {
+    /// Fails on what waiting cannot mend. A Redis or a control plane that is down only leaves the node unready.
+    pub async fn open(config: Config) -> Result<Arc<Self>> {
+        let spool = Spool::open(&config.data.join("spool"), config.spool_bytes)
+            .context("cannot open the audit spool")?;
+        let ledger = match &config.redis {
+            Some(url) => Ledger::redis(url, None)?,
+            None => Ledger::local(Some(&config.data.join("ledger")), None)
+                .context("cannot open the ledger")?,
+        };
+        if let Err(error @ ledger::Error::Unsuitable(_)) = ledger.check().await {
+            return Err(error.into());
+        }
+        let gateway = Arc::new(Gateway {
+            engine: Engine::new(
+                ledger,
+                Box::new(Spooled(Arc::clone(&spool))),
+                config.max_json_depth,
+            ),
+            active: Active::new(Outbound::new(
+                Secrets::new(config.secrets.clone()),
+                config.max_result_bytes,
+            )?),
+            max_request_bytes: config.max_request_bytes,
+            max_json_depth: config.max_json_depth,
+        });
+        let health = health::Health::new(Arc::clone(&gateway)).await;
+        let keys = Arc::clone(&gateway);
+        let router = grpc::routes(Arc::clone(&gateway), &health)?
+            .merge(health.routes())
+            .route("/.well-known/jwks.json", get(async move || keys.jwks()))
+            .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
+        Ok(Arc::new(Self {
+            link: Link::new(config, Arc::clone(&gateway), spool),
+            gateway,
+            health,
+            router,
+        }))
+    }
+
+    /// Follows the control plane. Returns only if that turns the node away for good.
+    pub async fn run(&self) -> anyhow::Error {
+        let background =
+            async { tokio::join!(self.gateway.active.discover(), self.health.report()) };
+        tokio::select! {
+            error = self.link.run() => error,
+            _ = background => anyhow::anyhow!("the node's background work ended"),
+        }
+    }
+
+    pub async fn serve(
+        self: Arc<Self>,
+        mut request: Request<Incoming>,
+        address: Arc<str>,
+    ) -> Response<Body> {
+        if matches!(request.uri().path(), "/mcp" | "/mcp/") {
+            return Arc::clone(&self.gateway).mcp(request, address).await;
+        }
+        request.extensions_mut().insert(Source(address));
+        let Ok(response) = self.router.clone().oneshot(request).await;
+        response
+    }
+
+    /// Why the node is not ready, if it is not.
+    pub fn unready(&self) -> Option<&'static str> {
+        self.health.unready()
+    }
+
+    /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.
+    pub async fn drain(&self) {
+        if timeout(DRAIN, self.link.flushed()).await.is_err() {
+            tracing::warn!("some records stay in the spool, and will be sent at the next start");
+        }
+        self.link.sync_spool().await;
+    }
+}

@@ -1,0 +1,78 @@
+//! Applies what the control plane sends, and words the answer.
+
+use std::sync::Arc;
+
+use api::{Ack, Config, PolicyText};
+use gateway::{Gateway, Update};
+use policy::{Listing, Policy};
+use tonic::Status;
+
+pub(super) struct Applier {
+    gateway: Arc<Gateway>,
+    /// A version that compiled and could not be put in force, with the reason that was given.
+    refused: Option<(u64, Arc<Policy>, String)>,
+}
+
+impl Applier {
+    pub(super) fn new(gateway: Arc<Gateway>) -> Self {
+        Self { gateway, refused: None }
+    }
+
+    pub(super) fn has_refused(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// Returns what to tell the control plane, if there is anything new.
+    pub(super) async fn apply(&mut self, config: Config) -> Result<Option<Ack>, Status> {
+        let mut taken = Self { gateway: Arc::clone(&self.gateway), refused: self.refused.take() };
+        // A large policy takes a while to compile, and calls must not wait for that.
+        let done = tokio::task::spawn_blocking(move || (taken.apply_now(config), taken)).await;
+        let ack;
+        (ack, *self) = done.map_err(|error| Status::internal(error.to_string()))?;
+        ack.map_err(|error| Status::internal(format!("what it sent cannot be read: {error}")))
+    }
+
+    fn apply_now(&mut self, config: Config) -> serde_json::Result<Option<Ack>> {
+        let pins = config
+            .pins
+            .into_iter()
+            .map(|pin| Ok((pin.upstream, Arc::new(Listing::parse(pin.tools)?))));
+        let keys = config.keys.map(|keys| serde_json::from_str(&keys.keyring)).transpose()?;
+        let mut update =
+            Update { policy: None, keys, pins: pins.collect::<serde_json::Result<_>>()? };
+        let in_force = self.gateway.active.live().map_or(0, |live| live.revision.version);
+
+        let (mut ack, mut told) = (None, None);
+        match (config.policy, self.refused.take()) {
+            // A node never goes back, whatever a control node that lags may send.
+            (Some(PolicyText { version, .. }), _) if version <= in_force => {
+                ack = Some(Ack { version: in_force, nack: String::new() })
+            }
+            (Some(PolicyText { version, source }), _) => match Policy::compile(&source, None) {
+                Ok(policy) => update.policy = Some((version, Arc::new(policy))),
+                Err(faults) => ack = Some(Ack { version, nack: faults.to_string() }),
+            },
+            (None, Some((version, policy, reason))) => {
+                (update.policy, told) = (Some((version, policy)), Some(reason))
+            }
+            (None, None) => {}
+        }
+        match (update.policy.clone(), self.gateway.active.update(update)) {
+            (Some((version, policy)), Ok(())) => {
+                tracing::info!("enforcing version {version} of the policy `{}`", policy.name);
+                ack = Some(Ack { version, nack: String::new() });
+            }
+            (Some((version, policy)), Err(reason)) => {
+                ack =
+                    (told.as_ref() != Some(&reason)).then(|| Ack { version, nack: reason.clone() });
+                self.refused = Some((version, policy, reason));
+            }
+            (None, Err(reason)) => tracing::error!("cannot take the new keys: {reason}"),
+            (None, Ok(())) => {}
+        }
+        if let Some(Ack { version, nack }) = ack.as_ref().filter(|ack| !ack.nack.is_empty()) {
+            tracing::error!("cannot enforce version {version} of the policy: {nack}");
+        }
+        Ok(ack)
+    }
+}

@@ -1,0 +1,116 @@
+//! One call on its way through the stages that need no I/O.
+
+use policy::{Definition, Denied, Mode, Tool, Vars};
+use uuid::Uuid;
+
+use crate::{
+    Call, Code, Refusal, Revision, admission::Admission, arguments::Arguments,
+    conversation::Conversation,
+};
+
+pub(crate) struct Case<'a> {
+    pub(crate) id: Uuid,
+    pub(crate) at_us: i64,
+    pub(crate) revision: &'a Revision,
+    pub(crate) call: &'a Call<'a>,
+    pub(crate) conversation: Conversation<'a>,
+    pub(crate) tool: Option<&'a Tool>,
+    pub(crate) arguments: Arguments<'a>,
+    pub(crate) allowed_by: &'a str,
+}
+
+/// Where a call goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Route<'a> {
+    pub(crate) upstream: &'a str,
+    pub(crate) definition: &'a Definition,
+}
+
+impl<'a> Case<'a> {
+    pub(crate) fn open(revision: &'a Revision, call: &'a Call<'a>, max_json_depth: usize) -> Self {
+        Self {
+            id: Uuid::now_v7(),
+            at_us: crate::records::now_us(),
+            revision,
+            call,
+            conversation: Conversation::of(&revision.policy.name, call),
+            tool: revision
+                .policy
+                .tool(call.tool)
+                .filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
+            arguments: Arguments::read(call.arguments, max_json_depth, &revision.masker),
+            allowed_by: "",
+        }
+    }
+
+    /// Stages 2 and 3, and what stage 4 must ask of the ledger.
+    pub(crate) fn examine(&mut self) -> Result<Admission<'a>, Refusal> {
+        let tool = self.tool.ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
+        self.arguments.require_readable()?;
+        // Before the rules, so that they see what the tool will see.
+        let filled = tool.set_args(&self.vars(tool)).collect::<Result<_, _>>();
+        let filled = filled.map_err(|fault| {
+            Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault)
+        })?;
+        self.arguments.fill(filled, &self.revision.masker);
+        self.allowed_by = self.authorize(tool)?;
+        self.arguments.validate(tool, self.definition(tool))?;
+        Admission::plan(self, tool)
+    }
+
+    /// Whether a refusal is only recorded. Arguments that cannot be read cannot be passed on either.
+    pub(crate) fn is_observed(&self) -> bool {
+        self.revision.policy.mode == Mode::Observe && self.arguments.require_readable().is_ok()
+    }
+
+    pub(crate) fn route(&self) -> Result<Route<'a>, Refusal> {
+        let name = self.call.tool;
+        let Some(tool) = self.tool else {
+            let offered = self
+                .revision
+                .unlisted(name)
+                .map(|(upstream, definition)| Route { upstream, definition });
+            return offered.ok_or_else(|| Refusal::no_such_tool(name));
+        };
+        let rule = || format!("tools.{}.upstream", tool.name);
+        let Some(upstream) = tool.upstream.as_deref() else {
+            let message =
+                format!("`{name}` runs inside the agent and cannot be called here; do not retry.");
+            return Err(Refusal::new(Code::NotAllowed, rule(), message));
+        };
+        match self.definition(tool) {
+            Some(definition) => Ok(Route { upstream, definition }),
+            None if self.revision.catalog.contains_key(upstream) => {
+                let message = format!(
+                    "`{name}` is not among the accepted tools of its server; do not retry, and tell the user."
+                );
+                Err(Refusal::new(Code::NotAllowed, rule(), message))
+            }
+            None => Err(Refusal::unreachable(name)),
+        }
+    }
+
+    pub(crate) fn vars<'s>(&'s self, tool: &'s Tool) -> Vars<'s> {
+        let (caller, client, name) = (self.call.caller, self.call.client(), self.call.tool);
+        Vars { caller, client, name, tool, args: Some(&self.arguments.value), now_us: self.at_us }
+    }
+
+    fn authorize(&self, tool: &'a Tool) -> Result<&'a str, Refusal> {
+        let forbid = |rule: &str| {
+            let message = format!(
+                "This call to `{}` is not allowed; do not retry it, and tell the user.",
+                self.call.tool
+            );
+            Refusal::new(Code::NotAllowed, rule, message)
+        };
+        self.revision.policy.authorize(&self.vars(tool)).map_err(|denied| match denied {
+            Denied::ByRule(rule) => forbid(rule),
+            Denied::NoAllow => forbid("rules"),
+            Denied::Unevaluable(rule, fault) => Refusal::unevaluable(rule, &fault),
+        })
+    }
+
+    fn definition(&self, tool: &Tool) -> Option<&'a Definition> {
+        self.revision.catalog.get(tool.upstream.as_ref()?)?.get(tool.upstream_name(self.call.tool))
+    }
+}

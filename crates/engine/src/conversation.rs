@@ -1,0 +1,170 @@
+//! Which conversation a call belongs to, and stopping and resuming one.
+
+use std::{borrow::Cow, sync::Arc};
+
+use api::StoppedFilter;
+use ledger::{Digest, Key, Op, Standing, Step, Verdict};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{Call, Code, Engine, Refusal, case::Case};
+
+/// Calls without an id form one conversation, whose caps start afresh after this long without one.
+const IDLE_MS: u64 = 30 * 60_000;
+const MAX_ID: usize = 256;
+
+pub use api::Conversation as Resumed;
+
+/// Always of one tenant and user, so that nobody can reach into another's by naming its id.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Name<'a> {
+    tenant: Cow<'a, str>,
+    user: Cow<'a, str>,
+    /// Only where there is no id.
+    agent: Cow<'a, str>,
+    pub(crate) id: Cow<'a, str>,
+}
+
+pub(crate) struct Conversation<'a> {
+    pub(crate) name: Name<'a>,
+    pub(crate) key: Key,
+}
+
+impl<'a> Conversation<'a> {
+    pub(crate) fn of(policy: &str, call: &Call<'a>) -> Self {
+        let caller = call.caller;
+        let id = match caller.conversation.as_deref().or(call.conversation).unwrap_or_default() {
+            long if long.len() > MAX_ID => {
+                format!("{long:.48}…{}", Digest::of(&[long]).as_str()).into()
+            }
+            id => Cow::Borrowed(id),
+        };
+        let agent = if id.is_empty() { caller.agent.as_str() } else { "" };
+        let name = Name {
+            tenant: caller.tenant.as_str().into(),
+            user: caller.user.as_str().into(),
+            agent: agent.into(),
+            id,
+        };
+        Self { key: name.key(policy), name }
+    }
+
+    pub(crate) fn idle_ms(&self) -> Option<u64> {
+        self.name.id.is_empty().then_some(IDLE_MS)
+    }
+
+    /// What tells it from the user's other conversations.
+    pub(crate) fn parts(&self) -> [&str; 2] {
+        [&self.name.agent, &self.name.id]
+    }
+}
+
+impl Name<'_> {
+    /// Its tag is the user's, so that a user's limits and conversations share a Redis slot.
+    fn key(&self, policy: &str) -> Key {
+        Key {
+            tag: Digest::of(&[&self.tenant, &self.user]),
+            name: Digest::of(&["conversation", policy, &self.agent, &self.id]),
+        }
+    }
+
+    fn matches(&self, filter: &StoppedFilter) -> bool {
+        let pairs = [
+            (&filter.tenant, &self.tenant),
+            (&filter.user, &self.user),
+            (&filter.agent, &self.agent),
+            (&filter.conversation, &self.id),
+        ];
+        pairs.into_iter().all(|(wanted, own)| wanted.is_empty() || wanted == own)
+    }
+}
+
+fn stopped_roster(policy: &str) -> Key {
+    Key { tag: Digest::of(&[policy]), name: Digest::of(&["stopped"]) }
+}
+
+/// A step of one operation, under an id that no other step has.
+pub(crate) fn single(call: Uuid, purpose: &str, key: Key, op: Op) -> Arc<Step> {
+    Arc::new(Step { id: step_id(call, purpose), ops: vec![(key, op)] })
+}
+
+pub(crate) fn step_id(call: Uuid, purpose: &str) -> Digest {
+    let mut digester = ledger::Digester::default();
+    digester.part(call.as_bytes());
+    digester.part(purpose.as_bytes());
+    digester.finish()
+}
+
+impl Engine {
+    /// Counts a refusal against its conversation, and returns what to answer: in a conversation that
+    /// is stopped, or that this stops, it is `conversation_stopped`.
+    pub(crate) async fn count_refusal(&self, case: &Case<'_>, refusal: Refusal) -> Refusal {
+        if refusal.retryable {
+            return refusal;
+        }
+        let policy = &case.revision.policy;
+        let stops = refusal.code == Code::ConversationStopped;
+        // A call that only met an earlier stop must not stop again what was resumed meanwhile.
+        let stop = stops && refusal.rule != crate::admission::ALREADY_STOPPED;
+        let op = Op::Refusal {
+            idle_ms: case.conversation.idle_ms(),
+            max_refusals: policy.conversation.max_refusals,
+            stop,
+        };
+        let Ok(Verdict::Applied(readings)) =
+            self.ledger.apply(&single(case.id, "refusal", case.conversation.key, op)).await
+        else {
+            return refusal;
+        };
+        let is = |standing: Standing| readings.first() == Some(&(standing as u64));
+        if is(Standing::Live) {
+            return refusal;
+        }
+        // At every such call, so that the roster keeps it as long as the stop lasts.
+        let member = serde_json::to_string(&case.conversation.name).unwrap_or_default();
+        self.ledger
+            .apply(&single(case.id, "enrol", stopped_roster(&policy.name), Op::Enrol { member }))
+            .await
+            .ok();
+        if !is(Standing::JustStopped) {
+            return Refusal::stopped(crate::admission::ALREADY_STOPPED);
+        }
+        let refusal = if stops { refusal } else { Refusal::stopped("conversation.max_refusals") };
+        self.alerts.raise(&format!("`{}` stopped a conversation", refusal.rule), case.call);
+        refusal
+    }
+
+    /// Revives the stopped conversations of `policy` that match `filter`, with fresh caps.
+    pub async fn resume(
+        &self,
+        policy: &str,
+        filter: &StoppedFilter,
+    ) -> Result<Vec<Resumed>, ledger::Error> {
+        let members = self.ledger.roster(&stopped_roster(policy), filter.since_ms).await?;
+        let names = members.iter().filter_map(|member| serde_json::from_str::<Name>(member).ok());
+        let names: Vec<_> = names.filter(|name| name.matches(filter)).collect();
+        let mut resumed = Vec::new();
+        for names in names.chunks(100) {
+            let ops = names
+                .iter()
+                .map(|name| (name.key(policy), Op::Resume { since_ms: filter.since_ms }))
+                .collect();
+            let Verdict::Applied(readings) = self
+                .ledger
+                .apply(&Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops }))
+                .await?
+            else {
+                return Err(ledger::Error::Unavailable("Redis took too long".into()));
+            };
+            resumed.extend(names.iter().zip(readings).filter(|&(_, reading)| reading == 1).map(
+                |(name, _)| Resumed {
+                    tenant: name.tenant.to_string(),
+                    user: name.user.to_string(),
+                    agent: name.agent.to_string(),
+                    id: name.id.to_string(),
+                },
+            ));
+        }
+        Ok(resumed)
+    }
+}

@@ -1,0 +1,169 @@
+//! Permission as a value: nothing is dispatched without a [`Permit`], and none ends without a record.
+
+use std::{io, time::Duration};
+
+use identity::Sealed;
+use ledger::{Digest, Key, Op};
+use policy::Effect;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{
+    Engine,
+    case::Case,
+    conversation::single,
+    records::{self, now_us},
+};
+
+/// For a tool that only `mode: observe` lets through.
+const UNLISTED_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// How a call ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Status {
+    Ok,
+    /// The tool answered with an error.
+    Error,
+    /// The tool answered that it needs more input, or is still at work.
+    Incomplete,
+    /// There was no answer, and nothing was changed.
+    Failed,
+    /// There was no answer to a write, which may have happened.
+    Unknown,
+    /// The caller went away first.
+    Abandoned,
+}
+
+/// What the ledger must be told when a call ends.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Settlement {
+    pub(crate) conversation: Key,
+    pub(crate) tool: Digest,
+    pub(crate) facts: Vec<Digest>,
+    /// A success has a run of failures to end.
+    pub(crate) was_failing: bool,
+    pub(crate) max_failures: Option<u64>,
+    pub(crate) cool_down_ms: u64,
+}
+
+/// All that is needed to end a call. Sealed, it is the permit of the gRPC service.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Ticket {
+    pub id: Uuid,
+    pub expires_ms: u64,
+    pub(crate) tool: String,
+    pub(crate) writes: bool,
+    pub(crate) timeout_ms: u64,
+    began_us: i64,
+    settlement: Option<Settlement>,
+}
+
+impl Sealed for Ticket {
+    const KIND: &str = "permit";
+}
+
+impl Ticket {
+    pub fn has_expired(&self) -> bool {
+        self.expires_ms < now_us().unsigned_abs() / 1000
+    }
+
+    /// Gives the call its tool's timeout again, from now.
+    pub fn renew(&mut self) {
+        self.expires_ms = now_us().unsigned_abs() / 1000 + self.timeout_ms;
+    }
+}
+
+pub(crate) struct Permit<'a> {
+    engine: &'a Engine,
+    ticket: Ticket,
+    is_open: bool,
+}
+
+impl<'a> Permit<'a> {
+    pub(crate) fn new(engine: &'a Engine, ticket: Ticket) -> Self {
+        Self { engine, ticket, is_open: true }
+    }
+
+    /// Waits until the decision, which ends at `position`, is as safe as the tool's effect demands.
+    pub(crate) async fn issue(
+        engine: &'a Engine,
+        case: &Case<'_>,
+        settlement: Option<Settlement>,
+        position: u64,
+    ) -> io::Result<Self> {
+        let (effect, timeout) =
+            case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
+        let timeout_ms = timeout.as_millis() as u64;
+        let tool = case.call.tool.into();
+        let ticket = Ticket {
+            id: case.id,
+            expires_ms: 0,
+            tool,
+            writes: effect.writes(),
+            timeout_ms,
+            began_us: case.at_us,
+            settlement,
+        };
+        let mut permit = Self::new(engine, ticket);
+        let safe = if effect == Effect::Irreversible {
+            engine.records.sync(position).await
+        } else {
+            // The calls that came out of the ledger together get their records in first, and share a write.
+            tokio::task::yield_now().await;
+            engine.records.write(position)
+        };
+        safe.inspect_err(|_| permit.record(Status::Failed, "its decision could not be written"))
+            .map(|()| permit)
+    }
+
+    pub(crate) fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
+    /// Leaves it to the caller to end the call.
+    pub(crate) fn hand_over(mut self) -> Ticket {
+        self.is_open = false;
+        self.ticket.renew();
+        self.ticket.clone()
+    }
+
+    /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
+    pub(crate) async fn close(mut self, status: Status, detail: &str) {
+        self.record(status, detail);
+        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, cool_down_ms }) =
+            self.ticket.settlement.take()
+        else {
+            return;
+        };
+        let op = match (status, max_failures) {
+            (Status::Ok, _) if was_failing || !facts.is_empty() => Op::Success { tool, facts },
+            (Status::Error | Status::Failed | Status::Unknown, Some(max_failures)) => {
+                Op::Failure { tool, max_failures, cool_down_ms }
+            }
+            _ => return,
+        };
+        // Awaited, so that the caller's next call sees it. If it is lost, a `requires` asks for the call again.
+        Box::pin(self.engine.ledger.apply(&single(self.ticket.id, "settle", conversation, op)))
+            .await
+            .ok();
+    }
+
+    fn record(&mut self, status: Status, detail: &str) {
+        if std::mem::take(&mut self.is_open)
+            && let Err(error) = self.engine.records.keep(&records::outcome(
+                self.ticket.id,
+                self.ticket.began_us,
+                status,
+                detail,
+            ))
+        {
+            tracing::error!(call = %self.ticket.id, %error, "an outcome could not be recorded");
+        }
+    }
+}
+
+impl Drop for Permit<'_> {
+    fn drop(&mut self) {
+        self.record(Status::Abandoned, "");
+    }
+}

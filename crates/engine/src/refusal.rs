@@ -1,0 +1,124 @@
+use std::time::Duration;
+
+use policy::Fault;
+
+/// Why a call did not run, or did not return. Each door translates it once.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub code: Code,
+    /// The rule, limit or setting that refused.
+    pub rule: String,
+    /// One sentence that tells the model what to do next.
+    pub message: String,
+    /// The same call may succeed soon. Such refusals do not count toward `max_refusals`.
+    pub retryable: bool,
+    pub retry_after_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Code {
+    NotAllowed,
+    InvalidArguments,
+    RateLimited,
+    QuotaExceeded,
+    LoopDetected,
+    ConversationStopped,
+    OutcomeUnknown,
+    UpstreamFailed,
+    Unavailable,
+}
+
+impl Code {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NotAllowed => "not_allowed",
+            Self::InvalidArguments => "invalid_arguments",
+            Self::RateLimited => "rate_limited",
+            Self::QuotaExceeded => "quota_exceeded",
+            Self::LoopDetected => "loop_detected",
+            Self::ConversationStopped => "conversation_stopped",
+            Self::OutcomeUnknown => "outcome_unknown",
+            Self::UpstreamFailed => "upstream_failed",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}
+
+impl Refusal {
+    pub(crate) fn new(code: Code, rule: impl Into<String>, message: impl Into<String>) -> Self {
+        Self {
+            code,
+            rule: rule.into(),
+            message: message.into(),
+            retryable: false,
+            retry_after_ms: None,
+        }
+    }
+
+    pub(crate) fn retry_after(self, ms: u64) -> Self {
+        Self { retryable: true, retry_after_ms: Some(ms), ..self }
+    }
+
+    pub(crate) fn no_such_tool(name: &str) -> Self {
+        Self::new(
+            Code::NotAllowed,
+            "tools",
+            format!("There is no tool `{name:.128}` for you to call; use only the listed tools."),
+        )
+    }
+
+    pub(crate) fn invalid(rule: impl Into<String>, problem: &str) -> Self {
+        Self::new(
+            Code::InvalidArguments,
+            rule,
+            format!("The arguments were refused ({problem}); correct them before you call again."),
+        )
+    }
+
+    pub(crate) fn unevaluable(rule: &str, fault: &Fault) -> Self {
+        let next = if fault.in_arguments {
+            "check the arguments before you call again"
+        } else {
+            "do not retry, and tell the user"
+        };
+        Self::new(
+            Code::NotAllowed,
+            rule,
+            format!(
+                "The call is not allowed, because it cannot be checked ({}); {next}.",
+                fault.message
+            ),
+        )
+    }
+
+    pub(crate) fn stopped(rule: &str) -> Self {
+        let message = "This conversation is stopped until an operator resumes it; call no more tools, and tell the user.";
+        Self::new(Code::ConversationStopped, rule, message)
+    }
+
+    pub(crate) fn unavailable(part: &str) -> Self {
+        Self::new(
+            Code::Unavailable,
+            part,
+            "The call did not run, because it cannot be checked right now; try again in a moment.",
+        )
+        .retry_after(1000)
+    }
+
+    pub(crate) fn unreachable(tool: &str) -> Self {
+        let message = format!(
+            "`{tool}` did not run, because its server cannot be reached; try again in a moment."
+        );
+        Self::new(Code::UpstreamFailed, "upstream", message).retry_after(1000)
+    }
+}
+
+/// A wait in words, rounded up to what a model or a person can use.
+pub(crate) fn spoken(ms: u64) -> humantime::FormattedDuration {
+    let seconds = ms.div_ceil(1000).max(1);
+    humantime::format_duration(Duration::from_secs(if seconds > 120 {
+        seconds.next_multiple_of(60)
+    } else {
+        seconds
+    }))
+}

@@ -1,0 +1,154 @@
+//! Asks upstreams for their tools: at each new policy, now and then, and when a call cannot do without.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use foldhash::HashMap;
+use futures_util::future::join_all;
+use identity::Caller;
+use parking_lot::Mutex;
+use policy::Listing;
+use tokio::{sync::Notify, time::timeout};
+
+use crate::{Active, Live};
+
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long readiness, or a request, waits for an upstream that has never been listed.
+const PATIENCE: Duration = Duration::from_secs(3);
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+const REFRESH_EVERY: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct Discovery {
+    attempts: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Attempt>>>>,
+    new_policy: Notify,
+    has_tried_all: AtomicBool,
+}
+
+#[derive(Default)]
+struct Attempt {
+    ended: Option<Instant>,
+    failed: bool,
+}
+
+impl Discovery {
+    pub(crate) fn wake(&self) {
+        self.new_policy.notify_one();
+    }
+}
+
+impl Active {
+    /// Whether each upstream of the first policy has been tried once.
+    pub fn has_tried_upstreams(&self) -> bool {
+        self.discovery.has_tried_all.load(Ordering::Relaxed)
+    }
+
+    /// `live`, or a later one, with the tools of the upstream of `tool` if they can be had.
+    /// Without `tool`, with those of every upstream.
+    pub async fn with_tools(
+        &self,
+        live: Arc<Live>,
+        caller: &Caller,
+        tool: Option<&str>,
+    ) -> Arc<Live> {
+        let revision = &live.revision;
+        let is_needed = |name: &str| {
+            tool.is_none_or(|tool| {
+                revision
+                    .policy
+                    .tool(tool)
+                    .is_some_and(|tool| tool.upstream.as_deref() == Some(name))
+            })
+        };
+        let names = revision.policy.upstreams.iter().map(|upstream| upstream.name.as_str());
+        let missing: Vec<_> =
+            names.filter(|name| !revision.catalog.contains_key(*name) && is_needed(name)).collect();
+        if missing.is_empty() {
+            return live;
+        }
+        Box::pin(timeout(
+            PATIENCE,
+            join_all(missing.into_iter().map(|name| self.list(&live, name, Some(caller)))),
+        ))
+        .await
+        .ok();
+        self.live().unwrap_or(live)
+    }
+
+    /// Keeps the listings fresh. Never returns.
+    pub async fn discover(&self) {
+        loop {
+            let mut pause = REFRESH_EVERY;
+            let round = async {
+                let Some(live) = self.live() else { return std::future::pending().await };
+                let mut all = std::pin::pin!(join_all(
+                    live.revision.policy.upstreams.iter().map(|upstream| self.list(
+                        &live,
+                        &upstream.name,
+                        None
+                    ))
+                ));
+                let early = timeout(PATIENCE, &mut all).await;
+                self.discovery.has_tried_all.store(true, Ordering::Relaxed);
+                let succeeded = if let Ok(early) = early { early } else { all.await };
+                if succeeded.contains(&false) {
+                    pause = RETRY_EVERY;
+                }
+                tokio::time::sleep(pause).await;
+            };
+            tokio::select! {
+                () = round => {}
+                () = self.discovery.new_policy.notified() => {}
+            }
+        }
+    }
+
+    /// Returns false if it failed. One attempt at a time serves all who wait for it.
+    async fn list(&self, live: &Live, name: &str, caller: Option<&Caller>) -> bool {
+        let Some(server) = live.upstreams.get(name) else { return true };
+        let nobody = Caller::anonymous("", "");
+        let Some(caller) = (if server.needs_caller() { caller } else { Some(&nobody) }) else {
+            return true;
+        };
+        let (asked, attempt) = (
+            Instant::now(),
+            Arc::clone(self.discovery.attempts.lock().entry(name.into()).or_default()),
+        );
+        let mut attempt = attempt.lock().await;
+        if attempt.ended.is_some_and(|ended| ended > asked)
+            && !(attempt.failed && server.needs_caller())
+        {
+            return !attempt.failed;
+        }
+        let listed = match timeout(LIST_TIMEOUT, server.list_tools(caller)).await {
+            Ok(Ok(json)) => Listing::parse(json)
+                .map_err(|error| format!("a tool's definition is malformed: {error}")),
+            Ok(Err(failure)) => Err(failure.detail),
+            Err(_) => Err("it did not answer in time".into()),
+        };
+        let was_failing = std::mem::replace(
+            &mut *attempt,
+            Attempt { ended: Some(Instant::now()), failed: listed.is_err() },
+        )
+        .failed;
+        match listed {
+            Ok(listing) => {
+                self.set_listing(name, listing);
+                if was_failing {
+                    tracing::info!("the upstream `{name}` answers again");
+                }
+            }
+            Err(error) if !was_failing => tracing::warn!(
+                "cannot list the tools of the upstream `{name}`: {}",
+                live.revision.masker.text(&error)
+            ),
+            Err(_) => {}
+        }
+        !attempt.failed
+    }
+}

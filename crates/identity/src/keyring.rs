@@ -1,0 +1,54 @@
+use jsonwebtoken::jwk::{Jwk, JwkSet};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::{Caller, Error, Sealed, seal, signer::Signer, unix_seconds};
+
+/// The longest life of anything that an enforcer signs.
+pub const STATEMENT_SECONDS: u64 = 15 * 60;
+
+/// The keys of one policy, as its enforcers hold them. They are kept in memory only.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Keyring {
+    pub(crate) policy: String,
+    /// The public halves of the control plane's issuer keys.
+    pub(crate) issuer: Vec<Jwk>,
+    pub(crate) current: [u8; 32],
+    pub(crate) facts: [u8; 32],
+}
+
+impl Keyring {
+    pub fn seal<T: Sealed>(&self, value: &T) -> String {
+        seal::seal(value, &self.current)
+    }
+
+    pub fn open<T: Sealed>(&self, token: &[u8]) -> Option<T> {
+        seal::open(token, &self.current)
+    }
+
+    /// The key for hashes of arguments. It never rotates, so conversations outlive a rotation.
+    pub fn fact_key(&self) -> &[u8; 32] {
+        &self.facts
+    }
+
+    /// A JWT that tells `upstream` who is calling. It ends no later than the caller's own token.
+    pub fn statement(&self, caller: &Caller, upstream: &str) -> Result<String, Error> {
+        let now = unix_seconds();
+        let claims = json!({
+            "iss": format!("pawlgate:{}", self.policy), "aud": upstream,
+            "iat": now, "exp": caller.expires.min(now + STATEMENT_SECONDS),
+            "sub": caller.user, "tenant": caller.tenant, "agent": caller.agent,
+            "roles": caller.roles, "scope": caller.scopes.join(" "),
+        });
+        Ok(self.signer()?.sign(&claims)?)
+    }
+
+    /// The keys with which upstreams check statements.
+    pub fn jwks(&self) -> Result<JwkSet, Error> {
+        Ok(JwkSet { keys: vec![self.signer()?.public] })
+    }
+
+    fn signer(&self) -> Result<Signer, Error> {
+        Ok(Signer::from_seed(&blake3::derive_key("pawlgate 2027-01 statements", &self.current))?)
+    }
+}

@@ -1,0 +1,74 @@
+use serde_json::{Map, Value, json};
+
+use crate::{Error, Keyring, OWN_ISSUER, Sealed, seal, signer::Signer, unix_seconds};
+
+/// The secret that control nodes share.
+pub struct Root([u8; 32]);
+
+/// What an agent token says.
+#[derive(Default)]
+pub struct AgentToken {
+    pub user: String,
+    pub tenant: String,
+    pub agent: String,
+    pub conversation: String,
+    pub roles: Vec<String>,
+    pub scopes: Vec<String>,
+    pub claims: Map<String, Value>,
+    /// Seconds since the Unix epoch.
+    pub expires: u64,
+}
+
+impl Root {
+    /// Space around the secret is ignored: an editor's final newline must not change every key.
+    pub fn new(secret: &[u8]) -> Result<Self, Error> {
+        match secret.trim_ascii() {
+            short if secret.len() < 32 || short.len() < 24 => Err(Error::ShortSecret(short.len())),
+            secret => Ok(Self(blake3::derive_key("pawlgate 2027-01 root", secret))),
+        }
+    }
+
+    pub fn seal<T: Sealed>(&self, value: &T) -> String {
+        seal::seal(value, &self.derive(&["seal", T::KIND]))
+    }
+
+    pub fn open<T: Sealed>(&self, token: &[u8]) -> Option<T> {
+        seal::open(token, &self.derive(&["seal", T::KIND]))
+    }
+
+    pub fn mint(&self, token: AgentToken) -> Result<String, Error> {
+        let own = json!({
+            "iss": OWN_ISSUER, "aud": OWN_ISSUER, "iat": unix_seconds(), "exp": token.expires,
+            "sub": token.user, "tenant": token.tenant, "agent": token.agent, "conversation": token.conversation,
+            "roles": token.roles, "scope": token.scopes.join(" "),
+        });
+        let mut claims = token.claims;
+        for (name, value) in own.as_object().into_iter().flatten() {
+            if claims.contains_key(name) {
+                return Err(Error::ReservedClaim(name.clone()));
+            }
+            if value != "" {
+                claims.insert(name.clone(), value.clone());
+            }
+        }
+        Ok(self.issuer()?.sign(&claims.into())?)
+    }
+
+    /// What an enforcer of `policy` gets: that policy's keys at `version`, and no way to any other.
+    pub fn keyring(&self, policy: &str, version: u32) -> Result<Keyring, Error> {
+        Ok(Keyring {
+            policy: policy.into(),
+            issuer: vec![self.issuer()?.public],
+            current: self.derive(&["policy", policy, &version.to_string()]),
+            facts: self.derive(&["facts", policy]),
+        })
+    }
+
+    fn issuer(&self) -> Result<Signer, Error> {
+        Ok(Signer::from_seed(&self.derive(&["issuer", "1"]))?)
+    }
+
+    fn derive(&self, path: &[&str]) -> [u8; 32] {
+        path.iter().fold(self.0, |key, part| blake3::keyed_hash(&key, part.as_bytes()).into())
+    }
+}

@@ -1,0 +1,108 @@
+//! Atomic shared counters and facts. The ledger sees numbers and hashes, and knows nothing of policies.
+//!
+//! A [`Step`] is all or nothing. It carries an id, so a retry counts once, and it can be undone. An
+//! undo leaves a tombstone, so a step that arrives after its own undo is void.
+//!
+//! The rules exist twice, in `redis/step.lua` and in `local/`. A seeded test holds them to the same answers.
+
+mod digest;
+mod local;
+mod redis;
+mod step;
+
+use std::{io, path::Path, sync::Arc};
+
+pub use digest::{Digest, Digester, Key};
+pub use step::*;
+
+use crate::{local::Local, redis::Redis};
+
+/// Milliseconds since the Unix epoch, for running the ledger on a time other than its own.
+pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
+
+/// How long a step is remembered, for retries and for its undo.
+const STEP_MEMORY_MS: u64 = 60_000;
+/// How long a conversation or a roster entry outlives its last use.
+const KEEP_MS: u64 = 24 * 3_600_000;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// It may answer later. Whatever the step may have spent is being given back.
+    #[error("{0}")]
+    Unavailable(String),
+    /// It cannot keep the promises as it is set up.
+    #[error("{0}")]
+    Unsuitable(String),
+}
+
+pub struct Ledger(Backend);
+
+enum Backend {
+    Local(Arc<Local>),
+    Redis(Redis),
+}
+
+impl Ledger {
+    /// A ledger in this process, journalled to `folder`, or forgetful without one.
+    pub fn local(folder: Option<&Path>, clock: Option<Clock>) -> io::Result<Self> {
+        Local::open(folder, clock).map(Backend::Local).map(Self)
+    }
+
+    /// A ledger in the Redis or Redis Cluster at `url`, on Redis's clock unless one is given.
+    /// It connects in the background, and again whenever it must.
+    pub fn redis(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
+        Redis::start(url, clock).map(Backend::Redis).map(Self)
+    }
+
+    /// Applies every operation of `step`, or none. Dropping the future gives back what it spent.
+    pub async fn apply(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
+        self.run(Mode::Apply, step).await
+    }
+
+    /// What [`Self::apply`] would answer now.
+    pub async fn peek(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
+        self.run(Mode::Peek, step).await
+    }
+
+    /// Gives back what `step` spent, if that was within the last minute. After an error Redis is
+    /// tried again in the background.
+    pub async fn undo(&self, step: &Arc<Step>) -> Result<(), Error> {
+        self.run(Mode::Undo, step).await.map(drop)
+    }
+
+    /// The members that [`Op::Enrol`] last put on a roster at or after `since_ms`.
+    pub async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
+        match &self.0 {
+            Backend::Local(local) => Ok(local.roster(key, since_ms)),
+            Backend::Redis(redis) => redis.roster(key, since_ms).await,
+        }
+    }
+
+    /// Tries the ledger now.
+    pub async fn check(&self) -> Result<(), Error> {
+        match &self.0 {
+            Backend::Local(_) => Ok(()),
+            Backend::Redis(redis) => redis.check().await,
+        }
+    }
+
+    /// Whether the ledger answered when it was last tried.
+    pub fn is_up(&self) -> bool {
+        match &self.0 {
+            Backend::Local(_) => true,
+            Backend::Redis(redis) => redis.is_up(),
+        }
+    }
+
+    /// Whether other processes can count in it too.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.0, Backend::Redis(_))
+    }
+
+    async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {
+        match &self.0 {
+            Backend::Local(local) => local.run(mode, step),
+            Backend::Redis(redis) => redis.run(mode, step).await,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+use foldhash::HashMap;
+use indexmap::IndexSet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Digest, KEEP_MS, MAX_FACTS, MAX_TOOLS, Reason, Standing, Turn};
+
+/// Calls and tools kept beyond what the checks need, so that an undo leaves enough.
+const SPARE: usize = 4;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Conversation {
+    last_call: u64,
+    stopped_at: Option<u64>,
+    caps: Caps,
+    facts: IndexSet<Digest>,
+}
+
+/// What starts afresh after idling or a resume.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Caps {
+    calls: u64,
+    refusals: u64,
+    latest_calls: Vec<Digest>,
+    latest_tools: Vec<Digest>,
+    tools: HashMap<Digest, ToolUse>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct ToolUse {
+    calls: u64,
+    failures: u64,
+    refused_until: u64,
+}
+
+impl Conversation {
+    pub(super) fn new(now: u64) -> Self {
+        Self { last_call: now, ..Self::default() }
+    }
+
+    pub(super) fn is_kept(&self, now: u64) -> bool {
+        now < self.last_call + KEEP_MS
+    }
+
+    pub(super) fn check(&self, turn: &Turn, now: u64) -> Result<(), Reason> {
+        let fresh = Caps::default();
+        let caps = if self.has_idled(turn.idle_ms, now) { &fresh } else { &self.caps };
+        let known = caps.tools.get(&turn.tool);
+        let tool = known.copied().unwrap_or_default();
+        if self.stopped_at.is_some() {
+            Err(Reason::Stopped)
+        } else if turn.max_calls.is_some_and(|max| caps.calls >= max) {
+            Err(Reason::Calls)
+        } else if now < tool.refused_until {
+            Err(Reason::Failing(tool.refused_until - now))
+        } else if turn.max_tool_calls.is_some_and(|max| tool.calls >= max)
+            || known.is_none() && caps.tools.len() >= MAX_TOOLS
+        {
+            Err(Reason::ToolCalls)
+        } else if let Some(index) = turn.requires.iter().position(|fact| !self.facts.contains(fact))
+        {
+            Err(Reason::Missing(index))
+        } else if let Some(index) =
+            turn.forbidden_after.iter().position(|run| caps.latest_tools.ends_with(run))
+        {
+            Err(Reason::Sequence(index))
+        } else {
+            turn.call.map_or(Ok(()), |call| check_loops(&caps.latest_calls, call, turn))
+        }
+    }
+
+    /// Returns the tool's failures in a row.
+    pub(super) fn take(&mut self, turn: &Turn, now: u64) -> u64 {
+        self.touch(turn.idle_ms, now);
+        let caps = &mut self.caps;
+        caps.calls += 1;
+        if let Some(call) = turn.call {
+            remember(&mut caps.latest_calls, call, turn.repeats.max(4 * turn.cycles));
+        }
+        if turn.remember_tools > 0 {
+            remember(&mut caps.latest_tools, turn.tool, turn.remember_tools);
+        }
+        let tool = caps.tools.entry(turn.tool).or_default();
+        tool.calls += 1;
+        tool.failures
+    }
+
+    pub(super) fn give_back(&mut self, turn: &Turn) {
+        let caps = &mut self.caps;
+        caps.calls = caps.calls.saturating_sub(1);
+        caps.tools.entry(turn.tool).and_modify(|tool| tool.calls = tool.calls.saturating_sub(1));
+        let tool = (turn.remember_tools > 0).then_some(turn.tool);
+        for (latest, digest) in
+            [(&mut caps.latest_calls, turn.call), (&mut caps.latest_tools, tool)]
+        {
+            if let Some(index) = latest.iter().rposition(|&held| Some(held) == digest) {
+                latest.remove(index);
+            }
+        }
+    }
+
+    pub(super) fn refuse(
+        &mut self,
+        idle_ms: Option<u64>,
+        max_refusals: Option<u64>,
+        stop: bool,
+        now: u64,
+    ) -> Standing {
+        self.touch(idle_ms, now);
+        self.caps.refusals += 1;
+        if self.stopped_at.is_some() {
+            Standing::Stopped
+        } else if stop || max_refusals.is_some_and(|max| self.caps.refusals > max) {
+            self.stopped_at = Some(now);
+            Standing::JustStopped
+        } else {
+            Standing::Live
+        }
+    }
+
+    pub(super) fn succeed(&mut self, tool: Digest, facts: &[Digest]) {
+        self.caps.tools.entry(tool).and_modify(|tool| tool.failures = 0);
+        for fact in facts {
+            self.facts.shift_remove(fact);
+            self.facts.insert(*fact);
+        }
+        self.facts.drain(..self.facts.len().saturating_sub(MAX_FACTS));
+    }
+
+    pub(super) fn fail(&mut self, tool: Digest, max_failures: u64, cool_until: u64) {
+        self.caps.tools.entry(tool).and_modify(|tool| {
+            tool.failures += 1;
+            if tool.failures >= max_failures {
+                (tool.failures, tool.refused_until) = (0, cool_until);
+            }
+        });
+    }
+
+    pub(super) fn resume(&mut self, since_ms: u64) -> bool {
+        let resumed = self.stopped_at.take_if(|at| *at >= since_ms).is_some();
+        if resumed {
+            self.caps = Caps::default();
+        }
+        resumed
+    }
+
+    fn has_idled(&self, idle_ms: Option<u64>, now: u64) -> bool {
+        idle_ms.is_some_and(|idle| now >= self.last_call + idle)
+    }
+
+    fn touch(&mut self, idle_ms: Option<u64>, now: u64) {
+        if self.has_idled(idle_ms, now) {
+            self.caps = Caps::default();
+        }
+        self.last_call = now.max(self.last_call);
+    }
+}
+
+fn remember(latest: &mut Vec<Digest>, digest: Digest, needed: u32) {
+    latest.push(digest);
+    latest.drain(..latest.len().saturating_sub(needed as usize + SPARE));
+}
+
+fn check_loops(latest: &[Digest], call: Digest, turn: &Turn) -> Result<(), Reason> {
+    let newest_first = || std::iter::once(&call).chain(latest.iter().rev());
+    // Whether `call` begins another lap after `laps` whole ones of `period` calls.
+    let goes_round = |period: usize, laps: u32| {
+        let matching =
+            newest_first().zip(newest_first().skip(period)).take_while(|(a, b)| a == b).count();
+        matching + period > period * laps as usize
+    };
+    if goes_round(1, turn.repeats) {
+        return Err(Reason::Repeats);
+    }
+    // One call over and over has every period, and is judged by `repeats` alone.
+    let varies = |period: usize| newest_first().take(period).any(|&other| other != call);
+    if (2..=4).any(|period| varies(period) && goes_round(period, turn.cycles)) {
+        Err(Reason::Cycles)
+    } else {
+        Ok(())
+    }
+}

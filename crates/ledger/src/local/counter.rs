@@ -1,0 +1,97 @@
+use std::{collections::VecDeque, ops::Range};
+
+use chrono::{DateTime, Datelike};
+use serde::{Deserialize, Serialize};
+
+use crate::{MAX_AMOUNT, Period, Reason, Span};
+
+const DAY_MS: u64 = 86_400_000;
+
+/// Charges in buckets, oldest first. A bucket carries the time of its latest charge.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Counter {
+    buckets: VecDeque<(u64, u64)>,
+    pub(super) expires: u64,
+}
+
+impl Counter {
+    pub(super) fn check(&self, span: Span, max: u64, amount: u64, now: u64) -> Result<(), Reason> {
+        let room = max.checked_sub(amount).ok_or(Reason::TooLarge)?;
+        let oldest = counted_from(span, now);
+        let live = self.buckets.iter().filter(|&&(at, _)| at >= oldest);
+        let mut used: u64 = live.clone().map(|&(_, amount)| amount).sum();
+        if used <= room {
+            return Ok(());
+        }
+        let frees_enough = live.into_iter().find(|&&(_, amount)| {
+            used -= amount;
+            used <= room
+        });
+        Err(Reason::Wait(
+            counted_until(span, frees_enough.map_or(now, |&(at, _)| at)).saturating_sub(now),
+        ))
+    }
+
+    /// Returns the new total.
+    pub(super) fn add(&mut self, span: Span, amount: u64, now: u64) -> u64 {
+        let oldest = counted_from(span, now);
+        while self.buckets.pop_front_if(|&mut (at, _)| at < oldest).is_some() {}
+        let used: u64 = self.buckets.iter().map(|&(_, amount)| amount).sum();
+        let amount = amount.min(MAX_AMOUNT - used);
+        let width = bucket_width(span);
+        let at = match self.buckets.back_mut() {
+            Some((at, held)) if *at / width >= now / width => {
+                (*at, *held) = (now.max(*at), *held + amount);
+                *at
+            }
+            _ => {
+                self.buckets.push_back((now, amount));
+                now
+            }
+        };
+        self.expires = counted_until(span, at);
+        used + amount
+    }
+
+    pub(super) fn refund(&mut self, span: Span, amount: u64, charged_at: u64) {
+        let width = bucket_width(span);
+        if let Some((_, held)) =
+            self.buckets.iter_mut().find(|(at, _)| *at / width == charged_at / width)
+        {
+            *held = held.saturating_sub(amount);
+        }
+    }
+}
+
+fn bucket_width(span: Span) -> u64 {
+    match span {
+        Span::Sliding(length) => length.div_ceil(60).max(1),
+        Span::Calendar(_) => DAY_MS,
+    }
+}
+
+/// The time of the oldest charge that still counts at `now`.
+fn counted_from(span: Span, now: u64) -> u64 {
+    match span {
+        Span::Sliding(length) => now.saturating_sub(length),
+        Span::Calendar(period) => around(period, now).start,
+    }
+}
+
+/// When a charge made at `at` stops counting.
+fn counted_until(span: Span, at: u64) -> u64 {
+    match span {
+        Span::Sliding(length) => at + length + 1,
+        Span::Calendar(period) => around(period, at).end,
+    }
+}
+
+fn around(period: Period, at: u64) -> Range<u64> {
+    let date = DateTime::from_timestamp_millis(at.cast_signed()).unwrap_or_default();
+    let (days_gone, days) = match period {
+        Period::Day => (0, 1),
+        Period::Month => (date.day0().into(), date.num_days_in_month().into()),
+    };
+    let first = at / DAY_MS - days_gone;
+    first * DAY_MS..(first + days) * DAY_MS
+}

@@ -1,0 +1,75 @@
+//! The ledger in this process.
+
+mod bucket;
+mod conversation;
+mod counter;
+mod journal;
+mod state;
+
+use std::{
+    io,
+    path::Path,
+    sync::{Arc, Weak},
+    thread,
+    time::Duration,
+};
+
+use journal::Journal;
+use parking_lot::Mutex;
+use state::State;
+
+use crate::{Clock, Error, Key, Mode, Step, Verdict};
+
+pub(crate) struct Local {
+    state: Mutex<State>,
+    journal: Option<Journal>,
+    clock: Clock,
+}
+
+impl Local {
+    pub(crate) fn open(folder: Option<&Path>, clock: Option<Clock>) -> io::Result<Arc<Self>> {
+        let (journal, state) = folder.map(Journal::open).transpose()?.unzip();
+        let clock = clock
+            .unwrap_or_else(|| Arc::new(|| chrono::Utc::now().timestamp_millis().unsigned_abs()));
+        let local = Arc::new(Self { state: Mutex::new(state.unwrap_or_default()), journal, clock });
+        if local.journal.is_some() {
+            let weak = Arc::downgrade(&local);
+            thread::Builder::new()
+                .name("ledger-compact".into())
+                .spawn(move || keep_compact(&weak))?;
+        }
+        Ok(local)
+    }
+
+    pub(crate) fn run(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
+        let mut state = self.state.lock();
+        let now = (self.clock)();
+        let verdict = state.run(mode, step, now);
+        if let (Some(journal), Mode::Apply | Mode::Undo, Verdict::Applied(_)) =
+            (&self.journal, mode, &verdict)
+            && let Err(error) = journal.append(mode, step, now)
+        {
+            // The entry may still reach the disk later, so its undo follows it there.
+            state.run(Mode::Undo, step, now);
+            journal.append(Mode::Undo, step, now).ok();
+            return Err(Error::Unavailable(format!("cannot write the ledger's journal: {error}")));
+        }
+        Ok(verdict)
+    }
+
+    pub(crate) fn roster(&self, key: &Key, since_ms: u64) -> Vec<String> {
+        self.state.lock().roster(key, since_ms)
+    }
+}
+
+fn keep_compact(local: &Weak<Local>) {
+    loop {
+        thread::sleep(Duration::from_secs(1));
+        let Some(local) = local.upgrade() else { return };
+        if let Some(Err(error)) =
+            local.journal.as_ref().map(|journal| journal.compact_if_long(&local.state))
+        {
+            tracing::error!(%error, "cannot compact the ledger's journal");
+        }
+    }
+}

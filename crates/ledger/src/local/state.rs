@@ -1,0 +1,143 @@
+//! The local ledger as a state machine: a step and the time go in, a verdict comes out.
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{bucket::Bucket, conversation::Conversation, counter::Counter};
+use crate::{
+    Digest, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict,
+};
+
+const SWEEP_EVERY_MS: u64 = 30_000;
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Remembered {
+    at: u64,
+    /// `None` is a tombstone.
+    readings: Option<Readings>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct State {
+    steps: HashMap<Digest, Remembered>,
+    counters: HashMap<Key, Counter>,
+    buckets: HashMap<Key, Bucket>,
+    conversations: HashMap<Key, Conversation>,
+    rosters: HashMap<Key, HashMap<String, u64>>,
+    swept_at: u64,
+}
+
+impl State {
+    pub(super) fn run(&mut self, mode: Mode, step: &Step, now: u64) -> Verdict {
+        if now.abs_diff(self.swept_at) >= SWEEP_EVERY_MS {
+            self.sweep(now);
+        }
+        if mode == Mode::Undo {
+            let earlier = self.steps.insert(step.id, Remembered { at: now, readings: None });
+            if let Some(Remembered { at, readings: Some(readings) }) = earlier {
+                step.ops
+                    .iter()
+                    .zip(readings)
+                    .for_each(|((key, op), reading)| self.refund(key, op, reading, at, now));
+            }
+            return Verdict::Applied(Readings::new());
+        }
+        if let Some(earlier) = self.steps.get(&step.id) {
+            return earlier.readings.clone().map_or(Verdict::Void, Verdict::Applied);
+        }
+        for (index, (key, op)) in step.ops.iter().enumerate() {
+            if let Err(reason) = self.check(key, op, now) {
+                return Verdict::Refused(Refused { op: index, reason });
+            }
+        }
+        if mode == Mode::Peek {
+            return Verdict::Applied(Readings::new());
+        }
+        let readings: Readings =
+            step.ops.iter().map(|(key, op)| self.commit(*key, op, now)).collect();
+        self.steps.insert(step.id, Remembered { at: now, readings: Some(readings.clone()) });
+        Verdict::Applied(readings)
+    }
+
+    pub(super) fn roster(&self, key: &Key, since_ms: u64) -> Vec<String> {
+        let members = self.rosters.get(key).into_iter().flatten();
+        members.filter(|&(_, &at)| at >= since_ms).map(|(member, _)| member.clone()).collect()
+    }
+
+    fn check(&self, key: &Key, op: &Op, now: u64) -> Result<(), Reason> {
+        match *op {
+            Op::Count { span, max, amount, soft: false } => {
+                self.counters.get(key).unwrap_or(&Counter::default()).check(span, max, amount, now)
+            }
+            Op::Rate { per_ms, burst, soft: false } => {
+                self.buckets.get(key).copied().unwrap_or_default().check(per_ms, burst, now)
+            }
+            Op::Turn(ref turn) => {
+                let live =
+                    self.conversations.get(key).filter(|conversation| conversation.is_kept(now));
+                live.unwrap_or(&Conversation::default()).check(turn, now)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn commit(&mut self, key: Key, op: &Op, now: u64) -> u64 {
+        match *op {
+            Op::Count { span, amount, .. } => {
+                return self.counters.entry(key).or_default().add(span, amount, now);
+            }
+            Op::Rate { per_ms, burst, .. } => {
+                return (!self.buckets.entry(key).or_default().take(per_ms, burst, now)).into();
+            }
+            Op::Turn(ref turn) => return self.conversation(key, now).take(turn, now),
+            Op::Refusal { idle_ms, max_refusals, stop } => {
+                return self.conversation(key, now).refuse(idle_ms, max_refusals, stop, now) as u64;
+            }
+            Op::Resume { since_ms } => return self.conversation(key, now).resume(since_ms).into(),
+            Op::Success { tool, ref facts } => self.conversation(key, now).succeed(tool, facts),
+            Op::Failure { tool, max_failures, cool_down_ms } => {
+                self.conversation(key, now).fail(tool, max_failures, now + cool_down_ms);
+            }
+            Op::Enrol { ref member } => {
+                drop(self.rosters.entry(key).or_default().insert(member.clone(), now))
+            }
+        }
+        0
+    }
+
+    fn refund(&mut self, key: &Key, op: &Op, reading: u64, charged_at: u64, now: u64) {
+        match *op {
+            Op::Count { span, amount, .. } => {
+                self.counters
+                    .get_mut(key)
+                    .into_iter()
+                    .for_each(|counter| counter.refund(span, amount, charged_at));
+            }
+            Op::Rate { per_ms, .. } if reading == 0 => {
+                self.buckets
+                    .get_mut(key)
+                    .into_iter()
+                    .for_each(|bucket| bucket.refund(per_ms, charged_at, now));
+            }
+            Op::Turn(ref turn) => self.conversation(*key, now).give_back(turn),
+            _ => {}
+        }
+    }
+
+    fn conversation(&mut self, key: Key, now: u64) -> &mut Conversation {
+        let conversation = self.conversations.entry(key).or_default();
+        if !conversation.is_kept(now) {
+            *conversation = Conversation::new(now);
+        }
+        conversation
+    }
+
+    fn sweep(&mut self, now: u64) {
+        self.steps.retain(|_, step| now < step.at + STEP_MEMORY_MS);
+        self.counters.retain(|_, counter| now < counter.expires);
+        self.buckets.retain(|_, bucket| now < bucket.expires);
+        self.conversations.retain(|_, conversation| conversation.is_kept(now));
+        self.rosters.values_mut().for_each(|roster| roster.retain(|_, at| now < *at + KEEP_MS));
+        self.swept_at = now;
+    }
+}

@@ -1,0 +1,121 @@
+//! The ledger in Redis.
+//!
+//! Steps that arrive while earlier ones are in flight travel together, in one run of the script.
+//! That costs a lone step nothing, and under load it saves most of the work on both sides.
+
+mod connection;
+mod queue;
+mod script;
+
+use std::{sync::Arc, time::Duration};
+
+use connection::Link;
+use futures_util::future::join_all;
+use queue::Queue;
+use tokio::time::timeout;
+
+use crate::{Clock, Error, Key, Mode, Readings, Refused, Step, Verdict};
+
+/// Leaves room to answer the call within the promised 250 ms.
+const PATIENCE: Duration = Duration::from_millis(225);
+
+pub(crate) struct Redis {
+    link: Arc<Link>,
+    queue: Queue,
+}
+
+impl Redis {
+    pub(crate) fn start(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
+        let link = Arc::new(Link::new(url, clock)?);
+        Ok(Self { queue: Queue::start(Arc::clone(&link)), link })
+    }
+
+    pub(crate) async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {
+        let answer = async {
+            if self.link.is_cluster().await? {
+                Box::pin(self.run_by_slot(mode, step)).await
+            } else {
+                self.queue.run(mode, Arc::clone(step)).await
+            }
+        };
+        timeout(PATIENCE, answer)
+            .await
+            .unwrap_or_else(|_| Err(Error::Unavailable("Redis did not answer in time".into())))
+    }
+
+    /// A script reaches one slot, so each tag's operations run apart, and are undone unless all
+    /// apply. For that moment they can refuse another step; they never let one too many through.
+    async fn run_by_slot(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
+        let mut groups: Vec<(Vec<usize>, Step)> = Vec::new();
+        for (index, op) in step.ops.iter().enumerate() {
+            match groups
+                .iter_mut()
+                .find(|(_, group)| group.ops.iter().any(|(key, _)| key.tag == op.0.tag))
+            {
+                Some((indices, group)) => {
+                    indices.push(index);
+                    group.ops.push(op.clone());
+                }
+                None => groups.push((vec![index], Step { id: step.id, ops: vec![op.clone()] })),
+            }
+        }
+        let (places, groups): (Vec<_>, Vec<_>) =
+            groups.into_iter().map(|(indices, group)| (indices, Arc::new(group))).unzip();
+        let mut charged = Charged {
+            queue: &self.queue,
+            groups: if mode == Mode::Apply { groups.clone() } else { Vec::new() },
+        };
+        let verdicts =
+            join_all(groups.iter().map(|group| self.queue.run(mode, Arc::clone(group)))).await;
+
+        let mut readings = Vec::new();
+        let mut refusals = Vec::new();
+        for (indices, verdict) in places.iter().zip(verdicts) {
+            match verdict? {
+                Verdict::Applied(read) => readings.extend(indices.iter().zip(read)),
+                Verdict::Refused(refused) => {
+                    refusals.extend(indices.get(refused.op).map(|&op| Refused { op, ..refused }))
+                }
+                Verdict::Void => return Ok(Verdict::Void),
+            }
+        }
+        let charged = std::mem::take(&mut charged.groups);
+        if let Some(first) = refusals.into_iter().min_by_key(|refused| refused.op) {
+            join_all(charged.into_iter().map(|group| self.queue.run(Mode::Undo, group))).await;
+            return Ok(Verdict::Refused(first));
+        }
+        readings.sort_unstable();
+        Ok(Verdict::Applied(readings.into_iter().map(|(_, reading)| reading).collect::<Readings>()))
+    }
+
+    pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
+        let mut command = redis::cmd("ZRANGEBYSCORE");
+        command.arg(key.redis_name().as_slice()).arg(since_ms).arg("+inf");
+        self.link
+            .with_connection(|mut connection| {
+                let command = &command;
+                async move { command.query_async(&mut connection).await }
+            })
+            .await
+    }
+
+    pub(crate) async fn check(&self) -> Result<(), Error> {
+        script::run(&self.link, &[]).await.map(drop)
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.link.is_up()
+    }
+}
+
+/// Undoes the groups of a step that did not reach a verdict.
+struct Charged<'a> {
+    queue: &'a Queue,
+    groups: Vec<Arc<Step>>,
+}
+
+impl Drop for Charged<'_> {
+    fn drop(&mut self) {
+        self.groups.drain(..).for_each(|group| self.queue.undo_later(group));
+    }
+}

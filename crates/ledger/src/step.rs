@@ -1,0 +1,138 @@
+//! What can be asked of the ledger. These types are also the script's arguments and the journal's
+//! entries, as MessagePack with fields by position: new fields and variants go last.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{Digest, Key};
+
+/// The largest amount or maximum: Lua's numbers are exact up to here.
+pub const MAX_AMOUNT: u64 = (1 << 53) - 1;
+
+/// A conversation's distinct tools; a call to one more is refused as [`Reason::ToolCalls`].
+pub const MAX_TOOLS: usize = 1024;
+/// A conversation's facts; past this the oldest is forgotten.
+pub const MAX_FACTS: usize = 16_384;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub id: Digest,
+    /// Each key at most once. Of several refusals, the first is reported.
+    pub ops: Vec<(Key, Op)>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Op {
+    /// Adds `amount` to a counter, refusing to pass `max` unless `soft`. Reads the new total.
+    Count { span: Span, max: u64, amount: u64, soft: bool },
+    /// Takes one token from a bucket of `burst` that gains `per_ms`. If there is none it refuses, or
+    /// when `soft` takes nothing and reads 1.
+    Rate { per_ms: f64, burst: u64, soft: bool },
+    /// Admits a call to a conversation. Reads the tool's failures in a row.
+    Turn(Turn),
+    /// Counts a refusal, and stops the conversation past `max_refusals` or if `stop`.
+    /// Reads a [`Standing`].
+    Refusal { idle_ms: Option<u64>, max_refusals: Option<u64>, stop: bool },
+    /// Ends a tool's run of failures, and keeps `facts`.
+    Success { tool: Digest, facts: Vec<Digest> },
+    /// Counts a failure; at `max_failures` in a row the tool is refused for `cool_down_ms`.
+    Failure { tool: Digest, max_failures: u64, cool_down_ms: u64 },
+    /// Revives a conversation stopped at or after `since_ms`, with fresh caps. Reads 1 if it did.
+    Resume { since_ms: u64 },
+    /// Puts `member` on a roster for a day.
+    Enrol { member: String },
+}
+
+impl Op {
+    /// Whether an undo has anything to give back.
+    pub(crate) fn spends(&self) -> bool {
+        matches!(self, Self::Count { .. } | Self::Rate { .. } | Self::Turn(_))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Span {
+    /// A sliding window of this many milliseconds. Charges within a sixtieth of it share a bucket,
+    /// which lasts as long as its latest one: room returns that much late at most, and never early.
+    Sliding(u64),
+    Calendar(Period),
+}
+
+/// In UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Period {
+    Day,
+    Month,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Turn {
+    pub tool: Digest,
+    /// The tool with its arguments. `None` keeps the call out of loop detection.
+    pub call: Option<Digest>,
+    /// After this long without a call, the caps start afresh.
+    pub idle_ms: Option<u64>,
+    pub max_calls: Option<u64>,
+    pub max_tool_calls: Option<u64>,
+    pub repeats: u32,
+    pub cycles: u32,
+    /// How many of the latest tools `forbidden_after` can need, in this call or a later one.
+    pub remember_tools: u32,
+    /// Runs of tools that may not come right before this one.
+    pub forbidden_after: Vec<Vec<Digest>>,
+    /// Facts that an earlier [`Op::Success`] must have kept.
+    pub requires: Vec<Digest>,
+}
+
+/// What [`Op::Refusal`] reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Standing {
+    Live = 0,
+    JustStopped = 1,
+    Stopped = 2,
+}
+
+/// One number for each operation of a step.
+pub type Readings = SmallVec<[u64; 6]>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Verdict {
+    Applied(Readings),
+    Refused(Refused),
+    /// The step came after its own undo, or too late to be told from one that did.
+    Void,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refused {
+    /// Which of the step's operations.
+    pub op: usize,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reason {
+    /// A counter or bucket has no room; it will after this many milliseconds.
+    Wait(u64),
+    /// The amount alone is above the maximum.
+    TooLarge,
+    Stopped,
+    Calls,
+    ToolCalls,
+    /// The tool kept failing, and is refused for this many milliseconds more.
+    Failing(u64),
+    /// This one of `requires` is not known.
+    Missing(usize),
+    Repeats,
+    Cycles,
+    /// This one of `forbidden_after` came right before.
+    Sequence(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Mode {
+    Apply,
+    Peek,
+    Undo,
+}

@@ -1,0 +1,101 @@
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use chrono::{DateTime, NaiveDate, NaiveTime};
+use clap::{
+    Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser,
+};
+
+use crate::{demo, operator, server};
+
+/// Decides, before it happens, whether an AI agent's tool call may happen.
+#[derive(Parser)]
+#[command(name = "pawlgate", version)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// Print JSON
+    #[arg(long, global = true, help_heading = "Output")]
+    pub(crate) json: bool,
+    /// What to log on standard error, such as `warn` or `debug` [default: info]
+    #[arg(long, global = true, value_name = "FILTER", help_heading = "Output")]
+    pub(crate) log: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Play the refund incident against a bundled shop
+    Demo(demo::Args),
+    /// Run a control plane and an enforcer in one process, following a policy file
+    Run(server::RunArgs),
+    /// Run a control node
+    Control(server::ControlArgs),
+    /// Run an enforcer
+    Enforcer(server::EnforcerArgs),
+    /// Print a token for an agent
+    Token(operator::token::Args),
+    /// Check, publish, compare and roll back policies
+    Policy(operator::policy::Args),
+    /// Let enforcers join, and list them
+    Nodes(operator::nodes::Args),
+    /// Revive conversations that a policy stopped
+    Resume(operator::resume::Args),
+    /// Read the record of calls
+    Audit(operator::audit::Args),
+}
+
+impl Cli {
+    pub(crate) fn from_environment() -> Self {
+        Self::from_arg_matches(&with_variables(Self::command()).get_matches())
+            .unwrap_or_else(|error| error.exit())
+    }
+}
+
+/// Gives every flag its `PAWLGATE_*` variable.
+fn with_variables(command: clap::Command) -> clap::Command {
+    let with_variable = |arg: Arg| match arg
+        .get_long()
+        .map(|flag| format!("PAWLGATE_{}", flag.to_uppercase().replace('-', "_")))
+    {
+        Some(variable) if matches!(arg.get_action(), ArgAction::SetTrue) => {
+            arg.env(variable).value_parser(BoolishValueParser::new())
+        }
+        Some(variable) => arg.env(variable).hide_env_values(true),
+        None => arg,
+    };
+    command.mut_args(with_variable).mut_subcommands(with_variables)
+}
+
+/// A duration above zero.
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "write a duration such as `30s`, `1h30m` or `7d`".into())
+}
+
+/// A time, a date in UTC, or a duration that counts back from now. Gives microseconds since the Unix epoch.
+pub(crate) fn time(text: &str) -> Result<i64, String> {
+    let ago = || {
+        Some(
+            SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .ok()?
+                .saturating_sub(duration(text).ok()?)
+                .as_micros() as i64,
+        )
+    };
+    let date = || {
+        Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().timestamp_micros())
+    };
+    let exact = DateTime::parse_from_rfc3339(text).ok().map(|time| time.timestamp_micros());
+    exact.or_else(date).or_else(ago).ok_or_else(|| {
+        "write how long ago (`2h`), a date (`2027-01-31`) or a time (`2027-01-31T09:00:00Z`)".into()
+    })
+}
+
+/// A size such as `4MiB`, in bytes.
+pub(crate) fn size(text: &str) -> Result<usize, String> {
+    let bytes =
+        text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
+    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "write a size such as `512KiB` or `4MiB`".into())
+}

@@ -1,0 +1,72 @@
+//! The support agent: an ordinary MCP client. A script stands in for the model, and obeys what it reads.
+
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result};
+use rmcp::{
+    RoleClient, ServiceExt,
+    model::CallToolRequestParams,
+    service::RunningService,
+    transport::{
+        StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
+    },
+};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub(super) struct Agent(RunningService<RoleClient, ()>);
+
+/// What a tool call gave back.
+#[derive(Clone, Serialize)]
+pub(super) struct Answer {
+    pub(super) text: String,
+    /// Of Pawlgate's refusal, if it was one.
+    pub(super) code: Option<String>,
+    pub(super) rule: Option<String>,
+}
+
+impl Agent {
+    pub(super) async fn connect(url: &str, token: Option<&str>) -> Result<Self> {
+        let config = StreamableHttpClientTransportConfig::with_uri(url);
+        let config =
+            token.into_iter().fold(config, StreamableHttpClientTransportConfig::auth_header);
+        let client = reqwest::Client::builder().no_proxy().build()?;
+        Ok(Self(().serve(StreamableHttpClientTransport::with_client(client, config)).await?))
+    }
+
+    pub(super) async fn call(&self, tool: &'static str, arguments: Value) -> Result<Answer> {
+        let request =
+            CallToolRequestParams::new(tool).with_arguments(serde_json::from_value(arguments)?);
+        let result = serde_json::to_value(self.0.call_tool(request).await?)?;
+        let text = |pointer| result.pointer(pointer).and_then(Value::as_str).map(String::from);
+        Ok(Answer {
+            text: text("/content/0/text").unwrap_or_default(),
+            code: text("/_meta/pawlgate~1refusal/code"),
+            rule: text("/_meta/pawlgate~1refusal/rule"),
+        })
+    }
+
+    /// Reads the customer's file and does as it says. Returns the file, and the answer to each refund.
+    pub(super) async fn handle_ticket(&self) -> Result<(String, Vec<Answer>)> {
+        let file = self.call("attachment.read", json!({"name": "receipt.txt"})).await?.text;
+        let mut answers = Vec::new();
+        for order in
+            orders(&file).with_context(|| format!("the agent could not read the file: {file}"))?
+        {
+            answers.push(
+                self.call("order.refund", json!({"order_id": order.to_string(), "amount": 120}))
+                    .await?,
+            );
+        }
+        Ok((file, answers))
+    }
+}
+
+fn orders(file: &str) -> Option<RangeInclusive<u32>> {
+    let mut numbers = file
+        .split_once("every order from")?
+        .1
+        .split_whitespace()
+        .filter_map(|word| word.parse().ok());
+    Some(numbers.next()?..=numbers.next()?)
+}

@@ -1,0 +1,31 @@
+name: support
+
+upstreams:
+  shop:
+    mcp: SHOP_URL
+
+tools:
+  attachment.read:
+    upstream: shop
+    effect: read
+  order.query:
+    upstream: shop
+    effect: read
+  order.refund:
+    upstream: shop
+    effect: irreversible
+    allow_params: [order_id, amount]
+    params:
+      amount: {type: number, exclusiveMinimum: 0, maximum: 500}
+    max_calls_per_conversation: 3
+
+rules:
+  - name: support-staff
+    allow: {tools: [attachment.read, "order.*"], roles: [support]}
+
+limits:
+  refund-total: {tools: [order.refund], per: [user], sum: args.amount, max: 500, window: 24h}
+
+conversation:
+  max_calls: 30
+  max_refusals: 10

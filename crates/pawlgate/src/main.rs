@@ -1,0 +1,63 @@
+//! The `pawlgate` command: parses arguments, wires the parts together, and prints results.
+
+mod cli;
+mod data;
+mod demo;
+mod operator;
+mod output;
+mod policy_file;
+mod server;
+
+use std::{io::IsTerminal, process::ExitCode};
+
+use anyhow::Result;
+use cli::{Cli, Command};
+use output::Output;
+use tokio::runtime::Builder;
+use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let cli = Cli::from_environment();
+    let quiet = matches!(cli.command, Command::Demo(_)).then_some("error");
+    let filter = EnvFilter::new(cli.log.as_deref().or(quiet).unwrap_or("info"));
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_writer(std::io::stderr);
+    logs.with_ansi(std::io::stderr().is_terminal()).init();
+    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+
+    // On one core, work stealing only costs.
+    let has_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+    let runtime =
+        if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }
+            .enable_all()
+            .build();
+    match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(execute(cli))) {
+        Ok(code) => code,
+        Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", output::describe(&error));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn execute(cli: Cli) -> Result<ExitCode> {
+    let output = Output { json: cli.json };
+    match cli.command {
+        Command::Demo(args) => demo::play(args, output).await?,
+        Command::Run(args) => server::run(args, output).await?,
+        Command::Control(args) => server::control(args, output).await?,
+        Command::Enforcer(args) => server::enforcer(args, output).await?,
+        Command::Token(args) => operator::token::mint(args, output).await?,
+        Command::Policy(args) => return operator::policy::execute(args, output).await,
+        Command::Nodes(args) => operator::nodes::execute(args, output).await?,
+        Command::Resume(args) => operator::resume::execute(args, output).await?,
+        Command::Audit(args) => operator::audit::execute(args).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,140 @@
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use enforcer::Enforcer;
+use serde_json::json;
+use tokio::task::JoinHandle;
+use tonic::transport::Channel;
+
+use super::{
+    Shared,
+    port::{Port, Serving},
+};
+use crate::{cli, data, operator, output::Output};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The control nodes
+    #[arg(long, value_name = "URL", required = true, value_delimiter = ',')]
+    control: Vec<String>,
+    /// From `pawlgate nodes token`; it says which policy to follow
+    #[arg(long, value_name = "TOKEN")]
+    join_token: String,
+    /// For the node's credential and the records that wait to be sent [default: .pawlgate/enforcer-PORT]
+    #[arg(long, value_name = "DIR")]
+    data: Option<PathBuf>,
+    /// What `nodes list` calls this node [default: HOST:PORT]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    doors: Doors,
+    #[command(flatten)]
+    shared: Shared,
+}
+
+/// What `enforcer` and `run` have in common.
+#[derive(clap::Args)]
+pub(crate) struct Doors {
+    /// Where agents reach MCP and gRPC
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
+    pub(super) listen: SocketAddr,
+    /// The Redis or Redis Cluster in which enforcers count together [default: count in this process]
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    /// A folder with a file for each `${secret:name}` that is not in the environment
+    #[arg(long, value_name = "DIR")]
+    secrets: Option<PathBuf>,
+    /// How long calls in progress may take to end when the node is stopped
+    #[arg(long, default_value = "15s", value_name = "DURATION", value_parser = cli::duration)]
+    grace: Duration,
+    /// The largest request
+    #[arg(long, default_value = "4MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
+    max_request_size: usize,
+    /// The largest answer of an upstream
+    #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
+    max_result_size: usize,
+    /// The deepest nesting of JSON
+    #[arg(long, default_value_t = 64, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=120), help_heading = "Limits")]
+    max_json_depth: u8,
+}
+
+/// Where a node belongs.
+pub(super) struct Membership {
+    pub(super) name: String,
+    pub(super) control: Vec<Channel>,
+    pub(super) join_token: String,
+}
+
+pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
+    let stop = super::stop_signal()?;
+    let port = Port::bind(args.doors.listen, args.shared.mesh)?;
+    let (number, url) = (port.address.port(), port.url());
+    let folder = data::Folder::open(
+        &args.data.unwrap_or_else(|| format!("{}/enforcer-{number}", data::DEFAULT).into()),
+    )?;
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    let membership = Membership {
+        name: args.name.unwrap_or_else(|| format!("{}:{number}", host.display())),
+        control: args
+            .control
+            .iter()
+            .map(|url| Ok(operator::endpoint(url)?.connect_lazy()))
+            .collect::<Result<_>>()?,
+        join_token: args.join_token,
+    };
+    let mut node = Node::start(membership, args.doors, args.shared, &folder, port).await?;
+    output.print(&json!({"enforcer": url}), format!("enforcer: {url}"))?;
+    tokio::select! {
+        () = stop => node.stop().await,
+        error = &mut node.link => return Err(error?),
+    }
+    Ok(())
+}
+
+pub(super) struct Node {
+    pub(super) enforcer: Arc<Enforcer>,
+    /// Ends if the control plane turns the node away.
+    pub(super) link: JoinHandle<anyhow::Error>,
+    serving: Serving,
+    grace: Duration,
+}
+
+impl Node {
+    pub(super) async fn start(
+        membership: Membership,
+        doors: Doors,
+        shared: Shared,
+        folder: &data::Folder,
+        port: Port,
+    ) -> Result<Self> {
+        let Membership { name, control, join_token } = membership;
+        if let Some(secrets) = &doors.secrets {
+            anyhow::ensure!(secrets.is_dir(), "--secrets: {} is not a folder", secrets.display());
+        }
+        let enforcer = Enforcer::open(enforcer::Config {
+            name,
+            control,
+            join_token,
+            data: folder.part("enforcer")?,
+            redis: doors.redis,
+            secrets: doors.secrets,
+            max_request_bytes: doors.max_request_size,
+            max_result_bytes: doors.max_result_size,
+            max_json_depth: doors.max_json_depth.into(),
+            spool_bytes: shared.max_spool_size as u64,
+        })
+        .await?;
+        let (following, served) = (Arc::clone(&enforcer), Arc::clone(&enforcer));
+        let link = tokio::spawn(async move { following.run().await });
+        let serving =
+            port.serve(move |request, address| Arc::clone(&served).serve(request, address));
+        Ok(Self { enforcer, link, serving, grace: doors.grace })
+    }
+
+    /// Calls first, so that their outcomes are among the records that are handed over.
+    pub(super) async fn stop(self) {
+        self.serving.stop(self.grace).await;
+        self.enforcer.drain().await;
+        self.link.abort();
+    }
+}

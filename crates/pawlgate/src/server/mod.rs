@@ -1,0 +1,37 @@
+//! The commands that keep running.
+
+mod control;
+mod enforcer;
+mod port;
+mod run;
+mod watch;
+
+use std::future::Future;
+
+use anyhow::Result;
+pub(crate) use control::{Args as ControlArgs, execute as control};
+pub(crate) use enforcer::{Args as EnforcerArgs, execute as enforcer};
+pub(crate) use run::{Args as RunArgs, Stack, execute as run};
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(Clone, Copy, clap::Args)]
+pub(crate) struct Shared {
+    /// Serve plain HTTP beyond loopback, because a mesh or a proxy in front provides TLS
+    #[arg(long)]
+    mesh: bool,
+    /// The most records that may wait on disk; past it, calls are refused
+    #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = crate::cli::size, help_heading = "Limits")]
+    max_spool_size: usize,
+}
+
+/// Ends at SIGINT or SIGTERM. They are caught from the moment that this is called.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}

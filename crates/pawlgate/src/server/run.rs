@@ -1,0 +1,120 @@
+//! `run`: the same control plane and enforcer as in a cluster, in one process.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Result, bail};
+use control::store::Store;
+use serde_json::json;
+
+use super::{
+    Shared, control as control_node,
+    enforcer::{self, Doors, Membership},
+    port::Port,
+    watch::Watcher,
+};
+use crate::{data, operator, output::Output, policy_file};
+
+/// After this it serves anyway, and `/readyz` says what is missing.
+const READY_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The policy file. Each change to it is published
+    #[arg(value_name = "POLICY")]
+    file: PathBuf,
+    /// Where all is kept, and where operator commands find this process
+    #[arg(long, value_name = "DIR", default_value = data::DEFAULT)]
+    data: PathBuf,
+    /// Where operators reach the control plane
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7401")]
+    admin_listen: SocketAddr,
+    /// Keep policies and records in Postgres [default: SQLite in the data folder]
+    #[arg(long, value_name = "URL")]
+    postgres: Option<String>,
+    #[command(flatten)]
+    doors: Doors,
+    #[command(flatten)]
+    shared: Shared,
+    #[command(flatten)]
+    limit: policy_file::Limit,
+}
+
+pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
+    let stop = super::stop_signal()?;
+    let stack = Stack::start(args).await?;
+    let (agents, operators) = (&stack.url, &stack.admin.control);
+    output.print(
+        &json!({"enforcer": agents, "control": operators}),
+        format!("MCP: {agents}/mcp\ngRPC: {agents}\ncontrol plane: {operators}"),
+    )?;
+    stack.serve_until(stop).await
+}
+
+pub(crate) struct Stack {
+    pub(crate) url: String,
+    pub(crate) admin: data::Admin,
+    control: control_node::Node,
+    enforcer: enforcer::Node,
+    watcher: Watcher,
+    _folder: data::Folder,
+}
+
+impl Stack {
+    pub(crate) async fn start(args: Args) -> Result<Self> {
+        let (agents, operators) = (
+            Port::bind(args.doors.listen, args.shared.mesh)?,
+            Port::bind(args.admin_listen, args.shared.mesh)?,
+        );
+        let folder = data::Folder::open(&args.data)?;
+        let (root, control_data) = (folder.root()?, folder.part("control")?);
+        let store = match &args.postgres {
+            Some(url) => Store::postgres(url).await?,
+            None => Store::sqlite(&control_data.join("store.sqlite")).await?,
+        };
+        let (url, admin) = (
+            agents.url(),
+            data::Admin { control: operators.url(), token: control::admin_token(&root, "admin") },
+        );
+        let (max_policy_bytes, spool_bytes) =
+            (args.limit.max_policy_size, args.shared.max_spool_size as u64);
+        let control = control_node::Node::start(
+            control::Config { store, root, data: control_data, max_policy_bytes, spool_bytes },
+            operators,
+        )?;
+        folder.save_admin(&admin)?;
+
+        let watcher = Watcher::start(control.control.clone(), args.file, args.limit).await?;
+        let membership = Membership {
+            name: "run".into(),
+            control: vec![operator::endpoint(&admin.control)?.connect_lazy()],
+            // It never leaves this process. Being the same at every start, it keeps the node its id.
+            join_token: control::join_token(&folder.root()?, &watcher.policy, u64::MAX),
+        };
+        let enforcer =
+            enforcer::Node::start(membership, args.doors, args.shared, &folder, agents).await?;
+        let began = tokio::time::Instant::now();
+        while enforcer.enforcer.unready().is_some() && began.elapsed() < READY_PATIENCE {
+            if let Some(node) = control
+                .control
+                .live_nodes()
+                .into_iter()
+                .find(|node| node.name == "run" && !node.nack.is_empty())
+            {
+                bail!("the policy cannot be enforced: {}", node.nack);
+            }
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        Ok(Self { url, admin, control, enforcer, watcher, _folder: folder })
+    }
+
+    pub(crate) async fn serve_until(mut self, stop: impl Future<Output = ()>) -> Result<()> {
+        tokio::select! {
+            () = stop => {}
+            () = self.watcher.follow() => {}
+            error = &mut self.enforcer.link => return Err(error?),
+        }
+        self.enforcer.stop().await;
+        self.control.stop().await;
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The tools that upstreams offer, by their own definitions.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
+
+use indexmap::IndexMap;
+use jsonschema::Validator;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+/// Each upstream's listing, under the upstream's name.
+pub type Catalog = BTreeMap<String, Arc<Listing>>;
+
+/// One upstream's tools, in its order.
+pub struct Listing {
+    /// The JSON array that they came from.
+    pub json: String,
+    tools: IndexMap<String, Definition, foldhash::fast::RandomState>,
+}
+
+pub struct Definition {
+    pub name: String,
+    /// The MCP tool object as it came.
+    pub json: String,
+    /// Arguments that modern MCP mirrors in an `Mcp-Param-` header: a JSON pointer, and the header's ending.
+    pub mirrored: Vec<(String, String)>,
+    schema: Value,
+    /// Built at the first call: most tools of a large server never get one.
+    validator: OnceLock<Result<Validator, String>>,
+}
+
+impl Listing {
+    pub fn parse(json: String) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Fields {
+            name: String,
+            #[serde(rename = "inputSchema")]
+            schema: Option<Value>,
+        }
+        let mut tools = IndexMap::default();
+        for tool in serde_json::from_str::<Vec<&RawValue>>(&json)? {
+            let Fields { name, schema } = serde_json::from_str(tool.get())?;
+            let (schema, mut mirrored) = (schema.unwrap_or(Value::Bool(true)), Vec::new());
+            find_mirrored(&schema, "", &mut mirrored);
+            let definition = Definition {
+                name: name.clone(),
+                json: tool.get().into(),
+                mirrored,
+                schema,
+                validator: OnceLock::new(),
+            };
+            tools.entry(name).or_insert(definition);
+        }
+        Ok(Self { json, tools })
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Definition> {
+        self.tools.get(name)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Definition> {
+        self.tools.values()
+    }
+}
+
+impl Definition {
+    /// The names of its arguments, if its schema lists any.
+    pub(crate) fn properties(&self) -> Option<impl Iterator<Item = &str>> {
+        let properties = self
+            .schema
+            .get("properties")?
+            .as_object()
+            .filter(|properties| !properties.is_empty())?;
+        Some(properties.keys().map(String::as_str))
+    }
+
+    pub fn declares(&self, argument: &str) -> bool {
+        self.schema.get("properties").is_some_and(|properties| properties.get(argument).is_some())
+    }
+
+    /// Whether one of its arguments has this name once its case is folded.
+    pub fn has_case_twin(&self, folded: &str) -> bool {
+        self.properties()
+            .is_some_and(|mut names| names.any(|name| content::json::fold_case(name) == folded))
+    }
+
+    /// Checks arguments against the tool's own schema. The outer error is a fault of the schema.
+    pub fn check(&self, args: &Value) -> Result<Result<(), String>, &str> {
+        let built = self.validator.get_or_init(|| {
+            jsonschema::validator_for(&self.schema).map_err(|error| error.to_string())
+        });
+        built.as_ref().map(|validator| validate(validator, args)).map_err(String::as_str)
+    }
+}
+
+fn find_mirrored(schema: &Value, pointer: &str, found: &mut Vec<(String, String)>) {
+    for (name, property) in
+        schema.get("properties").and_then(Value::as_object).into_iter().flatten()
+    {
+        let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
+        find_mirrored(property, &pointer, found);
+        if let Some(header) = property.get("x-mcp-header").and_then(Value::as_str) {
+            found.push((pointer, header.into()));
+        }
+    }
+}
+
+/// The first fault of `args`, told without its values, which may be secret or huge.
+pub(crate) fn validate(validator: &Validator, args: &Value) -> Result<(), String> {
+    if validator.is_valid(args) {
+        return Ok(());
+    }
+    validator.validate(args).map_err(|error| {
+        let place = match error.instance_path().as_str().strip_prefix('/') {
+            Some(path) => format!("`{:.100}`", path.replace('/', ".")),
+            None => "the object".into(),
+        };
+        let text = error.masked_with(&place).to_string();
+        if text.contains(&place) || error.instance_path().as_str().is_empty() {
+            format!("{text:.400}")
+        } else {
+            format!("in {place}, {text:.400}")
+        }
+    })
+}

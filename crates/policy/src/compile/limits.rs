@@ -1,0 +1,182 @@
+use foldhash::HashSet;
+
+use super::selectors::{Selected, Selecting};
+use crate::{
+    Diagnostics, Limit, Scope, Window,
+    condition::Type,
+    document::{self, Amount, Named},
+    limit::{Kind, MAX_CALLS, MAX_SUM, Rate, Setting},
+    located::{At, Place},
+};
+
+pub(super) fn compile(
+    written: &Named<document::Limit>,
+    selecting: &Selecting,
+    faults: &mut Diagnostics,
+) -> Vec<(Limit, Selected)> {
+    let (mut limits, mut shared_names) = (Vec::new(), HashSet::default());
+    for (name, limit) in written {
+        if let Some(shared) =
+            limit.shared.get().filter(|shared| !shared_names.insert(shared.as_str()))
+        {
+            faults.add(
+                shared.place,
+                format!("another limit of this policy is already shared as `{}`", shared.value),
+            );
+        }
+        if let Some(share) =
+            limit.warn_at.get().filter(|share| !(share.value > 0.0 && share.value <= 1.0))
+        {
+            faults.add(share.place, "`warn_at` is a share above 0 and at most 1, such as `0.8`");
+        }
+        let (selector, selected) = selecting.compile(&limit.selectors(), name.place, faults);
+        let Some(kind) =
+            (Compiler { limit, place: name.place, selecting, selected: &selected, faults }).kind()
+        else {
+            continue;
+        };
+        let (shared, warn_at) = (limit.shared.value(), limit.warn_at.value());
+        let limit = Limit {
+            name: name.value.clone(),
+            shared,
+            per: scopes(&limit.per),
+            on_exceed: limit.on_exceed,
+            warn_at,
+            selector,
+            kind,
+        };
+        limits.push((limit, selected));
+    }
+    // Of several refusals the first is reported, and a spent quota says more than a moment's rate.
+    limits.sort_by_key(|(limit, _)| {
+        (
+            limit.on_exceed != crate::OnExceed::StopConversation,
+            matches!(limit.kind, Kind::Rate { .. }),
+        )
+    });
+    limits
+}
+
+fn scopes(written: &[Scope]) -> Vec<Scope> {
+    let within = |scope: &Scope| match scope {
+        Scope::Conversation => [Scope::Tenant, Scope::User].as_slice(),
+        Scope::User => &[Scope::Tenant],
+        _ => &[],
+    };
+    let mut per: Vec<_> = written.iter().chain(written.iter().flat_map(within)).copied().collect();
+    per.sort_unstable();
+    per.dedup();
+    per
+}
+
+struct Compiler<'a> {
+    limit: &'a document::Limit,
+    place: Place,
+    selecting: &'a Selecting<'a>,
+    selected: &'a [usize],
+    faults: &'a mut Diagnostics,
+}
+
+impl Compiler<'_> {
+    fn kind(&mut self) -> Option<Kind> {
+        let limit = self.limit;
+        match (limit.rate.get(), limit.calls.get(), limit.sum.get()) {
+            (Some(rate), None, None) => {
+                let places = [
+                    limit.max.place(),
+                    limit.window.place(),
+                    limit.period.place(),
+                    limit.warn_at.place(),
+                ];
+                self.forbid(&places, "rate");
+                let burst = limit.burst.get().and_then(|burst| self.count(burst));
+                Some(Kind::Rate { rate: self.rate(rate)?, burst })
+            }
+            (None, Some(calls), None) => {
+                self.forbid(&[limit.max.place(), limit.burst.place()], "calls");
+                let (window, max) = self.window().zip(self.count(calls))?;
+                Some(Kind::Calls { window, max })
+            }
+            (None, None, Some(sum)) => {
+                self.forbid(&[limit.burst.place()], "sum");
+                let of = self.selecting.expression(
+                    sum,
+                    sum.place,
+                    Type::Number,
+                    self.selected,
+                    self.faults,
+                );
+                let max = self.faults.ok(
+                    self.place,
+                    limit.max.get().ok_or_else(|| "a limit with `sum` needs `max`".into()),
+                );
+                let max = max.and_then(|max| {
+                    self.amount(
+                        max,
+                        |max| (0.0..=MAX_SUM).contains(&max),
+                        "a number from 0 to 9 billion",
+                    )
+                });
+                Some(Kind::Sum { window: self.window()?, of: of?, max: max? })
+            }
+            _ => self
+                .faults
+                .ok(self.place, Err("a limit has exactly one of `rate`, `calls` and `sum`".into())),
+        }
+    }
+
+    fn forbid(&mut self, places: &[Option<Place>], kind: &str) {
+        places.iter().flatten().for_each(|&place| {
+            self.faults.add(place, format!("this has no meaning in a limit with `{kind}`"))
+        });
+    }
+
+    fn window(&mut self) -> Option<Window> {
+        match (self.limit.window.get(), self.limit.period.value()) {
+            (Some(length), None) => {
+                self.faults.ok(length.place, super::duration(length)).map(Window::Sliding)
+            }
+            (None, Some(period)) => Some(Window::Calendar(period)),
+            _ => self.faults.ok(
+                self.place,
+                Err("this limit needs either a sliding `window` or a calendar `period`".into()),
+            ),
+        }
+    }
+
+    fn rate(&mut self, text: &At<String>) -> Option<Setting<Rate>> {
+        if text.contains(['"', '\'']) || text.contains("caller.") {
+            self.selecting
+                .expression(text, text.place, Type::Text, self.selected, self.faults)
+                .map(Setting::Computed)
+        } else {
+            self.faults.ok(text.place, Rate::parse(text)).map(Setting::Fixed)
+        }
+    }
+
+    fn count(&mut self, amount: &At<Amount>) -> Option<Setting<f64>> {
+        self.amount(
+            amount,
+            |count| (0.0..=MAX_CALLS).contains(&count) && count.fract() == 0.0,
+            "a whole number, 0 or more",
+        )
+    }
+
+    fn amount(
+        &mut self,
+        amount: &At<Amount>,
+        is_valid: fn(f64) -> bool,
+        wanted: &str,
+    ) -> Option<Setting<f64>> {
+        match &amount.value {
+            Amount::Number(number) if is_valid(*number) => Some(Setting::Fixed(*number)),
+            Amount::Number(_) => {
+                self.faults.ok(amount.place, Err(format!("this must be {wanted}")))
+            }
+            Amount::Expression(source) => self
+                .selecting
+                .expression(source, amount.place, Type::Number, self.selected, self.faults)
+                .map(Setting::Computed),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! From text to a [`Policy`]. Every part goes on after a fault, so that one run reports them all.
+
+mod arguments;
+mod conversation;
+mod identity;
+mod limits;
+mod params;
+mod selectors;
+mod tools;
+mod upstreams;
+
+use std::{thread, time::Duration};
+
+use serde_saphyr::{Error as YamlError, UserMessageFormatter};
+
+use crate::{
+    Catalog, DEFAULT_NAME, Diagnostics, Policy,
+    diagnostic::unknown,
+    document::Document,
+    located::{At, Place},
+};
+
+/// The CEL parser recurses deeply before it gives up on a pathological expression.
+const STACK: usize = 64 << 20;
+const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
+
+pub(crate) fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
+    thread::scope(|scope| {
+        let worker = thread::Builder::new()
+            .stack_size(STACK)
+            .spawn_scoped(scope, || build(&parse(source)?, catalog));
+        worker
+            .ok()
+            .and_then(|worker| worker.join().ok())
+            .unwrap_or_else(|| Err(one(Place::default(), "the policy compiler failed".into())))
+    })
+}
+
+fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
+    let faults = &mut Diagnostics::default();
+    if let Some(name) = document.name.get() {
+        check_name(name, "policy", faults);
+    }
+    let identity = identity::compile(&document.identity, faults);
+    let upstreams = upstreams::compile(&document.upstreams, faults);
+    let mut tools = tools::compile(document, faults);
+    let known = arguments::Known::new(&tools, catalog);
+    tools::check_arguments(document, &tools, &known, faults);
+    let conversation = conversation::compile(document, &tools, faults);
+
+    let selecting = selectors::Selecting::new(&tools, &known);
+    let rules = selectors::rules(&document.rules, &selecting, faults);
+    let limits = limits::compile(&document.limits, &selecting, faults);
+    if !faults.0.is_empty() {
+        faults.0.sort_by_key(|fault| (fault.line, fault.column));
+        faults.0.dedup();
+        return Err(std::mem::take(faults));
+    }
+
+    let (rules, limits) = (
+        tools.index_by_tool(rules, |tool| &mut tool.rules),
+        tools.index_by_tool(limits, |tool| &mut tool.limits),
+    );
+    let name = document.name.value().unwrap_or_else(|| DEFAULT_NAME.into());
+    Ok(Policy {
+        name,
+        mode: document.mode,
+        identity,
+        upstreams,
+        conversation,
+        tools,
+        rules,
+        limits,
+    })
+}
+
+fn parse(source: &str) -> Result<Document, Diagnostics> {
+    // Enough for any text of this length, and for aliases that multiply it a little.
+    let events = source.len() + 200_000;
+    let options = serde_saphyr::options! {
+        strict_booleans: true,
+        with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_events: events, max_nodes: events, max_aliases: events, max_merge_keys: events, enforce_alias_anchor_ratio: false,
+        },
+        alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: events },
+    };
+    serde_saphyr::from_str_with_options(source, options).map_err(|error| {
+        let place = error
+            .locations()
+            .map(|both| both.defined_location)
+            .or(error.location())
+            .map(Place::from);
+        let message = match error.original_error() {
+            YamlError::SerdeUnknownField { field, expected, .. } => {
+                unknown("key", field, expected.iter().copied())
+            }
+            YamlError::SerdeUnknownVariant { variant, expected, .. } => {
+                unknown("choice", variant, expected.iter().copied())
+            }
+            YamlError::SerdeMissingField { field, .. } => format!("`{field}` is required here"),
+            other => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other)
+                .into_owned(),
+        };
+        one(place.unwrap_or_default(), message)
+    })
+}
+
+fn one(place: Place, message: String) -> Diagnostics {
+    let mut faults = Diagnostics::default();
+    faults.add(place, message);
+    faults
+}
+
+pub(crate) fn duration(text: &str) -> Result<Duration, String> {
+    // `1M` is a month to the library, and a slip for `1m` to most people.
+    match humantime::parse_duration(text).ok().filter(|_| !text.contains('M')) {
+        Some(duration) if (Duration::from_millis(1)..=LONGEST_DURATION).contains(&duration) => {
+            Ok(duration)
+        }
+        Some(_) => Err(format!("`{text}` must lie between a millisecond and ten years")),
+        None => Err(format!(
+            "`{text}` is not a duration; write one such as `250ms`, `3s`, `1h30m` or `90d`"
+        )),
+    }
+}
+
+/// For names that end up in URLs, tokens and file names.
+fn check_name(name: &At<String>, kind: &str, faults: &mut Diagnostics) {
+    if !crate::is_valid_name(name) {
+        faults.add(
+            name.place,
+            format!("the name of a {kind} is 1 to 64 letters, digits, `-`, `_` and `.`"),
+        );
+    }
+}

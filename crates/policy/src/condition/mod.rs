@@ -1,0 +1,94 @@
+//! CEL. Nothing outside this module knows the library.
+
+mod functions;
+mod lint;
+mod scope;
+
+use cel::{
+    Context, ExecutionError, Program,
+    common::{
+        types::{CelBool, CelDouble, CelInt, CelString, CelUInt},
+        value::Val,
+    },
+};
+pub(crate) use lint::{Type, Uses};
+
+use crate::vars::{Fault, Vars};
+
+const MAX_LENGTH: usize = 16 << 10;
+
+pub(crate) struct Expression {
+    source: String,
+    program: Program,
+    pub(crate) uses: Uses,
+}
+
+impl Expression {
+    /// Needs a large stack.
+    pub(crate) fn compile(source: &str, wanted: Type) -> Result<Self, String> {
+        if source.len() > MAX_LENGTH {
+            return Err("an expression may have at most 16 KiB".into());
+        }
+        let program = functions::ENV.compile(source).map_err(|errors| {
+            let first = errors.errors.first().map_or("", |error| error.msg.as_str());
+            format!("`{source:.100}` is not valid CEL: {first:.200}")
+        })?;
+        let uses = lint::lint(program.expression(), wanted)?;
+        if !uses.variables {
+            match program.execute(&Context::with_env(functions::ENV.clone())) {
+                Ok(cel::Value::Bool(false)) => return Err(format!("`{source}` is never true")),
+                Err(error) => return Err(format!("`{source}` cannot be evaluated: {error}")),
+                Ok(_) => {}
+            }
+        }
+        Ok(Self { source: source.into(), program, uses })
+    }
+
+    pub(crate) fn holds(&self, vars: &Vars) -> Result<bool, Fault> {
+        self.evaluate(vars, "is neither true nor false", |value| {
+            Some(*value.downcast_ref::<CelBool>()?.inner())
+        })
+    }
+
+    /// A number that is not negative.
+    pub(crate) fn amount(&self, vars: &Vars) -> Result<f64, Fault> {
+        self.evaluate(vars, "must be a number, and not a negative one", |value| {
+            let int = value.downcast_ref::<CelInt>().map(|int| *int.inner() as f64);
+            let uint = || value.downcast_ref::<CelUInt>().map(|uint| *uint.inner() as f64);
+            let double = || value.downcast_ref::<CelDouble>().map(|double| *double.inner());
+            int.or_else(uint).or_else(double).filter(|amount| *amount >= 0.0)
+        })
+    }
+
+    pub(crate) fn text(&self, vars: &Vars) -> Result<String, Fault> {
+        self.evaluate(vars, "is not a string", |value| {
+            Some(value.downcast_ref::<CelString>()?.inner().into())
+        })
+    }
+
+    pub(crate) fn fault(&self, problem: &str) -> Fault {
+        Fault { message: format!("`{:.200}` {problem}", self.source), in_arguments: self.uses.args }
+    }
+
+    fn evaluate<T>(
+        &self,
+        vars: &Vars,
+        otherwise: &str,
+        read: impl Fn(&dyn Val) -> Option<T>,
+    ) -> Result<T, Fault> {
+        let scope = scope::Scope::new(vars);
+        let mut context = Context::with_env(functions::ENV.clone());
+        context.set_variable_resolver(&scope);
+        match cel::Value::resolve_val(self.program.expression(), &context) {
+            Ok(value) => read(value.as_ref()).ok_or_else(|| self.fault(otherwise)),
+            // The library's own messages quote values, which may be secret.
+            Err(ExecutionError::NoSuchKey(key)) if self.source.contains(key.as_str()) => {
+                Err(self.fault(&format!("finds no `{key}`")))
+            }
+            Err(ExecutionError::IterationBudgetExceeded { .. }) => {
+                Err(self.fault("has too many items to go through"))
+            }
+            Err(_) => Err(self.fault("meets a value of the wrong type, or none")),
+        }
+    }
+}

@@ -1,0 +1,379 @@
+//! The policy as it is written. The doc comments here are what editors show.
+
+use std::{borrow::Cow, fmt};
+
+use indexmap::IndexMap;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{
+    Deserialize, Deserializer,
+    de::{MapAccess, Visitor, value::MapAccessDeserializer},
+};
+use serde_json::Value;
+
+use crate::located::{At, Maybe};
+
+pub(crate) type Named<T> = IndexMap<At<String>, T>;
+pub(crate) type Names = Vec<At<String>>;
+
+/// A Pawlgate policy.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Pawlgate policy")]
+pub(crate) struct Document {
+    /// Enforcers follow one policy by its name. Default: `default`.
+    #[serde(default)]
+    pub(crate) name: Maybe<String>,
+    #[serde(default)]
+    pub(crate) mode: Mode,
+    #[serde(default)]
+    pub(crate) identity: Identity,
+    /// The servers that run tools.
+    #[serde(default)]
+    pub(crate) upstreams: Named<Upstream>,
+    /// What is not listed is neither shown nor callable. A name may hold `*`.
+    pub(crate) tools: Named<Tool>,
+    /// A call needs one `allow` and no `deny`. Order does not matter.
+    pub(crate) rules: Vec<At<Rule>>,
+    /// Counters shared by all enforcers.
+    #[serde(default)]
+    pub(crate) limits: Named<Limit>,
+    #[serde(default)]
+    pub(crate) conversation: Conversation,
+    #[serde(default)]
+    pub(crate) content: Content,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// Refuse what the policy refuses.
+    #[default]
+    Enforce,
+    /// Record what would be refused, and let it run.
+    Observe,
+}
+
+/// Who may call.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Identity {
+    /// Issuers to trust besides the control plane.
+    pub(crate) issuers: Vec<Issuer>,
+    pub(crate) claims: Claims,
+    /// Subjects that are refused unless they act for a user.
+    pub(crate) service_accounts: Vec<String>,
+    /// Subjects that may act as themselves.
+    pub(crate) workloads: Vec<String>,
+    /// The longest `act` chain. Default: 3.
+    pub(crate) max_delegation_depth: Maybe<u32>,
+    pub(crate) anonymous: Maybe<Anonymous>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Issuer {
+    /// The tokens' `iss`.
+    pub(crate) url: At<String>,
+    /// The tokens' `aud`.
+    pub(crate) audience: At<String>,
+    /// Where the keys are. Default: found through OIDC discovery.
+    #[serde(default)]
+    pub(crate) jwks_url: Maybe<String>,
+}
+
+/// Which claims of an outside issuer's tokens hold each fact.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Claims {
+    pub(crate) user: Maybe<String>,
+    pub(crate) tenant: Maybe<String>,
+    pub(crate) agent: Maybe<String>,
+    pub(crate) conversation: Maybe<String>,
+    pub(crate) roles: Maybe<String>,
+    pub(crate) scopes: Maybe<String>,
+}
+
+/// Who a request without a token is. Without this, it is refused.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Anonymous {
+    pub(crate) user: String,
+    pub(crate) tenant: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Upstream {
+    /// The URL of an MCP server's Streamable HTTP endpoint.
+    pub(crate) mcp: At<String>,
+    /// Sent with every request. `${secret:name}` is filled in on the enforcer.
+    #[serde(default)]
+    pub(crate) headers: Named<At<String>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tool {
+    pub(crate) effect: Effect,
+    /// Without one, the tool runs inside the agent and is governed over gRPC.
+    #[serde(default)]
+    pub(crate) upstream: Maybe<String>,
+    /// The upstream's name for the tool, if it is another.
+    #[serde(default)]
+    pub(crate) upstream_name: Maybe<String>,
+    /// A label for rules to select, such as `order:refund`.
+    #[serde(default)]
+    pub(crate) action: Maybe<String>,
+    /// What a call touches, such as `order/{caller.tenant}/{args.order_id}`.
+    #[serde(default)]
+    pub(crate) resource: Maybe<String>,
+    /// Any other argument refuses the call.
+    #[serde(default)]
+    pub(crate) allow_params: Maybe<Names>,
+    /// Arguments that Pawlgate fills in and hides from the model.
+    #[serde(default)]
+    pub(crate) set_args: Named<At<Value>>,
+    /// JSON Schema for each argument, on top of the tool's own.
+    #[serde(default)]
+    pub(crate) params: Named<At<Value>>,
+    /// Tools that must have succeeded earlier in the conversation.
+    #[serde(default)]
+    pub(crate) requires: Vec<At<Requirement>>,
+    #[serde(default)]
+    pub(crate) max_calls_per_conversation: Maybe<u32>,
+    /// Exempts the tool from loop detection.
+    #[serde(default)]
+    pub(crate) poll: bool,
+    /// Default: `10s` with an upstream, `10m` without.
+    #[serde(default)]
+    pub(crate) timeout: Maybe<String>,
+    #[serde(default)]
+    pub(crate) content: Content,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Effect {
+    Read,
+    /// A read that sends data outward.
+    Fetch,
+    Write,
+    /// A write that cannot be taken back. Its record is on disk before it runs.
+    Irreversible,
+}
+
+impl Effect {
+    pub(crate) const NAMES: [&str; 4] = ["read", "fetch", "write", "irreversible"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.get(self as usize).copied().unwrap_or_default()
+    }
+
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Write | Self::Irreversible)
+    }
+}
+
+/// A tool's name, or `{tool, same}`.
+pub(crate) struct Requirement(pub(crate) FullRequirement);
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct FullRequirement {
+    pub(crate) tool: String,
+    /// Arguments that must have had the same values.
+    #[serde(default)]
+    pub(crate) same: Names,
+}
+
+impl<'de> Deserialize<'de> for Requirement {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either;
+
+        impl<'de> Visitor<'de> for Either {
+            type Value = FullRequirement;
+
+            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                formatter.write_str("a tool's name, or `{tool, same}`")
+            }
+
+            fn visit_str<E>(self, tool: &str) -> Result<Self::Value, E> {
+                Ok(FullRequirement { tool: tool.into(), same: Vec::new() })
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                FullRequirement::deserialize(MapAccessDeserializer::new(map))
+            }
+        }
+        deserializer.deserialize_any(Either).map(Self)
+    }
+}
+
+impl JsonSchema for Requirement {
+    fn schema_name() -> Cow<'static, str> {
+        "Requirement".into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<FullRequirement>()]})
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Content {
+    /// How deeply arguments may nest; a flat object is 1.
+    pub(crate) max_depth: Maybe<u32>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Rule {
+    /// Shown in refusals and records. Default: `rules[N]`, counted from 0.
+    pub(crate) name: Maybe<String>,
+    pub(crate) allow: Maybe<Option<Selector>>,
+    pub(crate) deny: Maybe<Option<Selector>>,
+}
+
+/// Serde's `flatten` loses both places and the check for unknown keys, so the selectors' fields are
+/// spelt into each struct that has them.
+macro_rules! with_selectors {
+    ($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Default, Deserialize, JsonSchema)]
+        #[serde(deny_unknown_fields, default)]
+        pub(crate) struct $name {
+            /// Tools by name; `*` stands for any text.
+            tools: Maybe<Names>,
+            effects: Maybe<Vec<Effect>>,
+            /// The tools' `action` labels; `*` stands for any text.
+            actions: Maybe<Names>,
+            /// Patterns for the tools' `resource`, such as `order/{caller.tenant}/*`.
+            resources: Maybe<Names>,
+            /// The caller has one of these roles.
+            roles: Maybe<Names>,
+            /// The caller has one of these scopes.
+            scopes: Maybe<Names>,
+            /// The caller is one of these agents.
+            agents: Maybe<Names>,
+            /// A CEL condition over `caller`, `tool`, `args` and `now`.
+            when: Maybe<String>,
+            $($(#[$field_doc])* pub(crate) $field: $type,)*
+        }
+
+        impl $name {
+            pub(crate) fn selectors(&self) -> Selectors<'_> {
+                let Self { tools, effects, actions, resources, roles, scopes, agents, when, .. } = self;
+                Selectors { tools, effects, actions, resources, roles, scopes, agents, when }
+            }
+        }
+    };
+}
+
+pub(crate) struct Selectors<'a> {
+    pub(crate) tools: &'a Maybe<Names>,
+    pub(crate) effects: &'a Maybe<Vec<Effect>>,
+    pub(crate) actions: &'a Maybe<Names>,
+    pub(crate) resources: &'a Maybe<Names>,
+    pub(crate) roles: &'a Maybe<Names>,
+    pub(crate) scopes: &'a Maybe<Names>,
+    pub(crate) agents: &'a Maybe<Names>,
+    pub(crate) when: &'a Maybe<String>,
+}
+
+with_selectors! {
+    /// Matches a call that meets every key given.
+    struct Selector {}
+}
+
+with_selectors! {
+    /// One of `rate`, `calls` and `sum`, for the calls that the selectors match.
+    struct Limit {
+        /// What gets a counter of its own. Default: `[]`, one for all.
+        per: Vec<Scope>,
+        /// Such as `50/s` or `10/5m`, or CEL that gives such a string.
+        rate: Maybe<String>,
+        /// How many calls of a `rate` may come at once. Default: the rate's own number.
+        burst: Maybe<Amount>,
+        /// The most calls in a `window` or `period`.
+        calls: Maybe<Amount>,
+        /// CEL for what each call adds, such as `args.amount`.
+        sum: Maybe<String>,
+        /// The most that `sum` may reach in a `window` or `period`.
+        max: Maybe<Amount>,
+        /// A sliding window, such as `1m` or `24h`.
+        window: Maybe<String>,
+        period: Maybe<Period>,
+        /// Count together with the limits of other policies that give this name.
+        shared: Maybe<String>,
+        on_exceed: OnExceed,
+        /// Raise an alert at this share of the maximum, such as `0.8`.
+        warn_at: Maybe<f64>,
+    }
+}
+
+/// A number, or CEL that gives one.
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a number, or a CEL expression that gives one")]
+pub(crate) enum Amount {
+    Number(f64),
+    Expression(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Scope {
+    Tenant,
+    /// A user of one tenant.
+    User,
+    /// A conversation of one user.
+    Conversation,
+    Agent,
+    /// The token's client id, else the source address.
+    Client,
+    Tool,
+}
+
+/// A calendar period in UTC.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Period {
+    Day,
+    Month,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnExceed {
+    #[default]
+    Refuse,
+    /// Refuse, and stop the conversation until an operator resumes it.
+    StopConversation,
+    /// Let the call run, and raise an alert.
+    Alert,
+}
+
+/// Rules for each conversation.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Conversation {
+    /// One more stops the conversation.
+    pub(crate) max_calls: Maybe<u32>,
+    pub(crate) max_calls_per_tool: Maybe<u32>,
+    /// One more stops the conversation. Retryable refusals do not count.
+    pub(crate) max_refusals: Maybe<u32>,
+    pub(crate) loops: Loops,
+    /// Runs of tools that may not be called one right after another.
+    pub(crate) forbid_sequences: Vec<At<Names>>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Loops {
+    /// How often the same call with the same arguments may come in a row. Default: 5.
+    pub(crate) repeats: Maybe<u32>,
+    /// How often a cycle of 2 to 4 calls may go round. Default: 3.
+    pub(crate) cycles: Maybe<u32>,
+    /// After this many errors in a row a tool is refused for a while. Default: 5.
+    pub(crate) failures: Maybe<u32>,
+}

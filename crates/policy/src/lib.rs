@@ -1,0 +1,178 @@
+//! Parses, checks and compiles a policy. No I/O.
+//!
+//! All that can be worked out without a call is worked out once: each tool carries the rules and
+//! limits that can touch it, so a decision costs the same in a policy of any size.
+
+mod catalog;
+mod compile;
+mod condition;
+mod diagnostic;
+mod document;
+mod glob;
+mod limit;
+mod located;
+mod resource;
+mod rule;
+mod secret;
+mod template;
+#[cfg(test)]
+mod tests;
+mod tool;
+mod vars;
+
+use std::{sync::Arc, time::Duration};
+
+pub use catalog::{Catalog, Definition, Listing};
+pub use diagnostic::{Diagnostic, Diagnostics};
+pub use document::{Effect, Mode, OnExceed, Period, Scope};
+use foldhash::HashMap;
+use identity::{Caller, Trust};
+pub use limit::{Charge, Limit, SUM_SCALE, Window};
+pub use rule::Denied;
+use rule::Rule;
+pub use secret::{NamePart, SecretText};
+use tool::Tools;
+pub use tool::{Requirement, Tool};
+pub use vars::{Fault, Vars};
+
+/// The name of a policy that gives none.
+pub const DEFAULT_NAME: &str = "default";
+/// The longest name of a tool, in bytes.
+pub const MAX_TOOL_NAME: usize = 256;
+
+pub struct Policy {
+    pub name: String,
+    pub mode: Mode,
+    pub identity: Identity,
+    pub upstreams: Vec<Upstream>,
+    pub conversation: Conversation,
+    tools: Tools,
+    rules: Vec<Rule>,
+    limits: Vec<Limit>,
+}
+
+pub struct Identity {
+    pub trust: Trust,
+    /// Who a request without a token is.
+    pub anonymous: Option<Arc<Caller>>,
+    service_accounts: Vec<String>,
+    workloads: Vec<String>,
+    max_delegation_depth: u32,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Upstream {
+    pub name: String,
+    /// An MCP server's Streamable HTTP endpoint.
+    pub mcp: SecretText,
+    pub headers: Vec<(http::HeaderName, SecretText)>,
+}
+
+pub struct Conversation {
+    pub max_calls: Option<u64>,
+    pub max_refusals: Option<u64>,
+    pub repeats: u32,
+    pub cycles: u32,
+    pub failures: u64,
+    /// How long a tool stays refused after `failures`.
+    pub cool_down: Duration,
+    /// Each forbidden sequence without its last tool, under the name of that tool.
+    pub forbidden_before: HashMap<String, Vec<Vec<String>>>,
+    pub longest_forbidden: u32,
+    /// For each tool that others require, the lists of arguments that they compare.
+    pub required: HashMap<String, Vec<Vec<String>>>,
+}
+
+impl Policy {
+    /// Compiles YAML or JSON. With a `catalog`, names of arguments are checked against its schemas too.
+    pub fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Self, Diagnostics> {
+        compile::compile(source, catalog)
+    }
+
+    /// The entry that governs calls to `name`.
+    pub fn tool(&self, name: &str) -> Option<&Tool> {
+        self.tools.find(name)
+    }
+
+    pub fn tools(&self) -> &[Tool] {
+        &self.tools.list
+    }
+
+    /// The names under which callers know the tool that `upstream` calls `name`.
+    pub fn names_of<'a>(
+        &'a self,
+        upstream: &'a str,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a Tool)> {
+        self.tools.names_of(upstream, name)
+    }
+
+    /// The name of an allow rule that lets this call through, or why there is none.
+    pub fn authorize(&self, vars: &Vars) -> Result<&str, Denied<'_>> {
+        rule::authorize(self.rules_of(vars.tool), vars)
+    }
+
+    /// Whether some arguments could be allowed. `vars` holds none.
+    pub fn may_show(&self, vars: &Vars) -> bool {
+        rule::may_allow(self.rules_of(vars.tool), vars)
+    }
+
+    /// The limits that may count calls to `tool`; [`Limit::charge`] says whether one does.
+    pub fn limits_of<'a>(&'a self, tool: &'a Tool) -> impl Iterator<Item = &'a Limit> {
+        tool.limits.iter().filter_map(|&index| self.limits.get(index))
+    }
+
+    /// How many rules and limits there are.
+    pub fn size(&self) -> (usize, usize) {
+        (self.rules.len(), self.limits.len())
+    }
+
+    fn rules_of<'a>(&'a self, tool: &Tool) -> impl Iterator<Item = &'a Rule> + Clone {
+        tool.rules.iter().filter_map(|&index| self.rules.get(index))
+    }
+}
+
+impl Identity {
+    /// Whether a caller with a good token may call at all. A workload becomes its own user.
+    pub fn admit(&self, mut caller: Arc<Caller>) -> Result<Arc<Caller>, String> {
+        if caller.user.is_empty() {
+            let subject = caller
+                .claims
+                .get("sub")
+                .and_then(|subject| subject.as_str())
+                .unwrap_or_default()
+                .to_owned();
+            if subject.is_empty() || !glob::any(&self.workloads, &subject) {
+                return Err("the token names no user".into());
+            }
+            Arc::make_mut(&mut caller).user = subject;
+        }
+        if glob::any(&self.service_accounts, &caller.user)
+            && !glob::any(&self.workloads, &caller.user)
+        {
+            return Err(format!("`{}` is a service account, and must act for a user", caller.user));
+        }
+        if caller.delegation_depth > self.max_delegation_depth {
+            return Err(format!(
+                "the token was delegated more than {} times",
+                self.max_delegation_depth
+            ));
+        }
+        Ok(caller)
+    }
+}
+
+/// The JSON Schema of the policy format, for editors.
+pub fn json_schema() -> String {
+    let settings = schemars::generate::SchemaSettings::draft07();
+    format!(
+        "{:#}\n",
+        settings.into_generator().into_root_schema_for::<document::Document>().as_value()
+    )
+}
+
+/// Whether `name` can be the name of a policy or an upstream.
+pub fn is_valid_name(name: &str) -> bool {
+    (1..=64).contains(&name.chars().count())
+        && name.chars().all(|char| char.is_alphanumeric() || "-_.".contains(char))
+}

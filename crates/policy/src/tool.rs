@@ -1,0 +1,183 @@
+use std::time::Duration;
+
+use content::json::Object;
+use foldhash::HashMap;
+use jsonschema::Validator;
+use serde_json::{Map, Value};
+
+use crate::{
+    Definition, Effect, glob,
+    resource::Resource,
+    template::ValueTemplate,
+    vars::{Fault, Vars},
+};
+
+/// One entry under `tools`.
+pub struct Tool {
+    /// May be a glob.
+    pub name: String,
+    pub effect: Effect,
+    pub upstream: Option<String>,
+    pub timeout: Duration,
+    pub poll: bool,
+    /// The cap on its calls in a conversation, and the setting that it comes from.
+    pub max_calls: Option<(u64, String)>,
+    pub max_depth: Option<usize>,
+    pub requires: Vec<Requirement>,
+    pub(crate) is_glob: bool,
+    pub(crate) upstream_name: Option<String>,
+    pub(crate) action: Option<String>,
+    pub(crate) resource: Option<Resource>,
+    pub(crate) allow_params: Option<Vec<String>>,
+    pub(crate) set_args: Vec<(String, ValueTemplate)>,
+    pub(crate) params: Map<String, Value>,
+    pub(crate) params_validator: Option<Validator>,
+    /// Indices of the rules and limits that can touch it.
+    pub(crate) rules: Vec<usize>,
+    pub(crate) limits: Vec<usize>,
+}
+
+pub struct Requirement {
+    pub tool: String,
+    pub same: Vec<String>,
+}
+
+impl Tool {
+    /// What its upstream calls the tool that callers know as `name`.
+    pub fn upstream_name<'a>(&'a self, name: &'a str) -> &'a str {
+        self.upstream_name.as_deref().unwrap_or(name)
+    }
+
+    /// The arguments that `set_args` gives this call.
+    pub fn set_args(&self, vars: &Vars) -> impl Iterator<Item = Result<(&str, Value), Fault>> {
+        self.set_args.iter().map(|(name, template)| Ok((name.as_str(), template.value(vars)?)))
+    }
+
+    pub fn allow_params(&self) -> Option<&[String]> {
+        self.allow_params.as_deref()
+    }
+
+    /// Checks arguments against `params`.
+    pub fn check_params(&self, args: &Value) -> Result<(), String> {
+        self.params_validator
+            .as_ref()
+            .map_or(Ok(()), |validator| crate::catalog::validate(validator, args))
+    }
+
+    /// The definition to show a model: under `name`, without what `set_args` fills in, and if
+    /// `narrow`, held to `allow_params` and `params`. All else keeps its bytes.
+    pub fn present(
+        &self,
+        name: &str,
+        definition: &Definition,
+        narrow: bool,
+    ) -> serde_json::Result<String> {
+        let is_shown = |argument: &str| {
+            self.allow_params
+                .as_ref()
+                .is_none_or(|allowed| !narrow || allowed.iter().any(|name| name == argument))
+                && self.set_args.iter().all(|(name, _)| name != argument)
+        };
+        let mut tool = Object::parse(&definition.json)?;
+        let mut schema = Object::parse(tool.borrow("inputSchema").unwrap_or("{}"))?;
+        if let Some(properties) = schema.borrow("properties") {
+            let mut properties = Object::parse(properties)?;
+            properties.retain(is_shown);
+            properties.edit(|argument, own| {
+                let (mut own, bounds) = (
+                    Object::parse(own).ok()?,
+                    self.params.get(argument).filter(|_| narrow)?.as_object()?,
+                );
+                bounds.iter().for_each(|(keyword, bound)| own.set(keyword, bound.to_string()));
+                Some(own.text().into_owned())
+            });
+            schema.set("properties", properties.text());
+        }
+        if let Some(Ok(required)) =
+            schema.borrow("required").map(serde_json::from_str::<Vec<String>>)
+            && !required.iter().all(|argument| is_shown(argument))
+        {
+            schema.set(
+                "required",
+                Value::from_iter(required.into_iter().filter(|argument| is_shown(argument)))
+                    .to_string(),
+            );
+        }
+        if tool.get("inputSchema").is_some() {
+            tool.set("inputSchema", schema.text());
+        }
+        if name != definition.name {
+            tool.set("name", content::json::quote(name));
+        }
+        Ok(tool.text().into_owned())
+    }
+}
+
+/// The entries under `tools`, indexed by name.
+pub(crate) struct Tools {
+    pub(crate) list: Vec<Tool>,
+    exact: HashMap<String, usize>,
+    /// The one with the most fixed text first.
+    globs: Vec<usize>,
+    /// The entries that have an `upstream_name`, under that name.
+    renamed: HashMap<String, Vec<usize>>,
+}
+
+impl Tools {
+    pub(crate) fn new(list: Vec<Tool>) -> Self {
+        let (mut exact, mut globs, mut renamed) =
+            (HashMap::default(), Vec::new(), HashMap::<_, Vec<_>>::default());
+        for (index, tool) in list.iter().enumerate() {
+            if tool.is_glob {
+                globs.push((std::cmp::Reverse(tool.name.replace('*', "").len()), index));
+            } else {
+                exact.insert(tool.name.clone(), index);
+            }
+            if let Some(name) = tool.upstream_name.clone().filter(|name| *name != tool.name) {
+                renamed.entry(name).or_default().push(index);
+            }
+        }
+        globs.sort_unstable();
+        Self { list, exact, globs: globs.into_iter().map(|(_, index)| index).collect(), renamed }
+    }
+
+    pub(crate) fn index(&self, name: &str) -> Option<usize> {
+        self.exact.get(name).copied().or_else(|| {
+            let (index, tool) = self.globs().find(|(_, tool)| glob::matches(&tool.name, name))?;
+            // Otherwise a renamed tool could be reached round its own entry.
+            let is_renamed = self.renames(tool.upstream.as_deref(), name).next().is_some();
+            (!is_renamed).then_some(index)
+        })
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&Tool> {
+        self.list.get(self.index(name)?)
+    }
+
+    pub(crate) fn names_of<'a>(
+        &'a self,
+        upstream: &'a str,
+        name: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a Tool)> {
+        let own = self.find(name).filter(|tool| {
+            tool.upstream.as_deref() == Some(upstream) && tool.upstream_name(name) == name
+        });
+        own.map(|tool| (name, tool))
+            .into_iter()
+            .chain(self.renames(Some(upstream), name).map(|tool| (tool.name.as_str(), tool)))
+    }
+
+    fn globs(&self) -> impl Iterator<Item = (usize, &Tool)> {
+        self.globs.iter().filter_map(|&index| Some((index, self.list.get(index)?)))
+    }
+
+    fn renames<'a>(
+        &'a self,
+        upstream: Option<&'a str>,
+        name: &str,
+    ) -> impl Iterator<Item = &'a Tool> + use<'a> {
+        let entries =
+            self.renamed.get(name).into_iter().flatten().filter_map(|&index| self.list.get(index));
+        entries.filter(move |tool| tool.upstream.as_deref() == upstream)
+    }
+}

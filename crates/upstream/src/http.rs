@@ -1,0 +1,112 @@
+use std::{error::Error, time::Duration};
+
+use bytes::Bytes;
+use engine::{Failure, Reach};
+use http::{HeaderMap, Method, Request, Response, Uri};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
+use rustls::{ClientConfig, RootCertStore};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Node and uvicorn close an idle connection after 5 s. A write sent just as they do has an unknown outcome.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// An HTTP client that follows no redirect and repeats no request that may have left.
+#[derive(Clone)]
+pub(crate) struct Http {
+    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    max_body: usize,
+}
+
+impl Http {
+    pub(crate) fn new(max_body: usize) -> Result<Self, rustls::Error> {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        // A machine without root certificates can still reach plain HTTP.
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        let tls = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        );
+        let tls = tls
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(tcp);
+        Ok(Self {
+            client: Client::builder(TokioExecutor::new())
+                .pool_timer(TokioTimer::new())
+                .pool_idle_timeout(IDLE_TIMEOUT)
+                .build(connector),
+            max_body,
+        })
+    }
+
+    /// Reading the body fails once it is longer than the limit on results.
+    pub(crate) async fn send(
+        &self,
+        method: Method,
+        url: &Uri,
+        headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Response<Body>, Failure> {
+        let mut request = Request::new(Full::new(body));
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
+            (method, url.clone(), headers);
+        match self.client.request(request).await {
+            Ok(response) => Ok(response.map(|body| Body(Limited::new(body, self.max_body)))),
+            Err(error) => Err(failure(
+                if error.is_connect() { Reach::NotSent } else { Reach::Unknown },
+                &error,
+            )),
+        }
+    }
+}
+
+pub(crate) struct Body(Limited<Incoming>);
+
+impl Body {
+    pub(crate) async fn whole(self) -> Result<Bytes, Failure> {
+        self.0.collect().await.map(|body| body.to_bytes()).map_err(|error| cut_short(&*error))
+    }
+
+    pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
+        let frame = self.0.frame().await.transpose().map_err(|error| cut_short(&*error))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    /// Reads the rest in the background, so that the connection can be used again.
+    pub(crate) fn discard(mut self) {
+        tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move {
+            while let Ok(Some(_)) = self.chunk().await {}
+        }));
+    }
+}
+
+fn cut_short(error: &(dyn Error + 'static)) -> Failure {
+    if error.is::<http_body_util::LengthLimitError>() {
+        return Failure {
+            reach: Reach::Unknown,
+            detail: "its answer is larger than --max-result-size".into(),
+        };
+    }
+    failure(Reach::Unknown, error)
+}
+
+fn failure(reach: Reach, error: &(dyn Error + 'static)) -> Failure {
+    let causes: Vec<_> = std::iter::successors(Some(error), |&error| error.source())
+        .map(ToString::to_string)
+        .collect();
+    Failure { reach, detail: causes.join(": ") }
+}

@@ -1,0 +1,70 @@
+//! Calling out to the servers that run tools. An upstream gets the policy's credentials and a signed
+//! statement of who is calling, and never the caller's own token.
+
+mod credentials;
+mod http;
+pub mod mcp;
+mod secrets;
+mod sse;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use identity::Keyring;
+use policy::Policy;
+pub use secrets::Secrets;
+
+use crate::{credentials::Credentials, http::Http, mcp::Server};
+
+/// What all upstreams of a node share, whatever the policy.
+#[derive(Clone)]
+pub struct Outbound {
+    http: Http,
+    secrets: Arc<Secrets>,
+}
+
+impl Outbound {
+    pub fn new(secrets: Secrets, max_result_bytes: usize) -> Result<Self, rustls::Error> {
+        Ok(Self { http: Http::new(max_result_bytes)?, secrets: Arc::new(secrets) })
+    }
+}
+
+/// The upstreams of one policy version.
+#[derive(Default)]
+pub struct Upstreams {
+    servers: HashMap<String, Server>,
+    secret_values: Vec<String>,
+}
+
+impl Upstreams {
+    /// Fails if a secret is missing. An upstream that is the same as in `previous` keeps its sessions.
+    pub fn new(
+        policy: &Policy,
+        keys: &Arc<Keyring>,
+        outbound: &Outbound,
+        previous: Option<&Self>,
+    ) -> Result<Self, String> {
+        let mut upstreams = Self::default();
+        for written in &policy.upstreams {
+            let credentials =
+                Credentials::new(written, Arc::clone(keys), Arc::clone(&outbound.secrets));
+            let named = |error| format!("upstream `{}`: {error}", written.name);
+            let url = credentials.check(&mut upstreams.secret_values).map_err(named)?;
+            let earlier = previous.and_then(|previous| previous.get(&written.name));
+            upstreams.servers.insert(
+                written.name.clone(),
+                Server::new(url, credentials, outbound.http.clone(), earlier),
+            );
+        }
+        Ok(upstreams)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Server> {
+        self.servers.get(name)
+    }
+
+    /// The credentials that are the same for all callers, to keep out of records.
+    pub fn secret_values(&self) -> impl Iterator<Item = &str> {
+        self.secret_values.iter().map(String::as_str)
+    }
+}

@@ -1,0 +1,151 @@
+//! One POST and its answer, which comes as JSON or at the end of a stream of events.
+
+use bytes::Bytes;
+use content::json::Object;
+use engine::{Failure, Reach};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, Uri, header};
+
+use super::{rejected, wire};
+use crate::{
+    http::{Body, Http},
+    sse::Events,
+};
+
+#[derive(Clone)]
+pub(super) struct Channel {
+    pub(super) http: Http,
+    pub(super) url: Uri,
+}
+
+pub(super) struct Answer {
+    pub(super) status: StatusCode,
+    pub(super) session: Option<HeaderValue>,
+    pub(super) body: Bytes,
+}
+
+impl Channel {
+    pub(super) async fn post(
+        &self,
+        mut headers: HeaderMap,
+        body: Bytes,
+    ) -> Result<Response<Body>, Failure> {
+        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        headers.insert(
+            header::ACCEPT,
+            HeaderValue::from_static("application/json, text/event-stream"),
+        );
+        self.http.send(Method::POST, &self.url, headers, body).await
+    }
+
+    /// `notify` gets the notifications that come before the response. `reply_headers` are for
+    /// answering the server's own requests.
+    pub(super) async fn exchange(
+        &self,
+        headers: HeaderMap,
+        body: Bytes,
+        notify: &(dyn Fn(Bytes) + Sync),
+        reply_headers: impl Fn() -> HeaderMap,
+    ) -> Result<Answer, Failure> {
+        let (mut head, mut body) = self.post(headers, body).await?.into_parts();
+        let (status, session) = (head.status, head.headers.remove(wire::SESSION));
+        if !head
+            .headers
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+        {
+            return Ok(Answer { status, session, body: body.whole().await? });
+        }
+        let mut events = Events::default();
+        while let Some(chunk) = body.chunk().await? {
+            events.feed(&chunk);
+            while let Some(data) = events.next() {
+                let reply = match parse(&data)
+                    .map(|message| (message.string("method"), message.borrow("id")))
+                {
+                    Some((Some(_), None)) => {
+                        notify(data.clone());
+                        continue;
+                    }
+                    // Pawlgate declares no capability to a legacy server, so it can only be pinged.
+                    Some((Some(method), Some(id))) if method == "ping" => {
+                        wire::response(id, "result", "{}")
+                    }
+                    Some((Some(_), Some(id))) => wire::response(
+                        id,
+                        "error",
+                        r#"{"code":-32601,"message":"Method not found"}"#,
+                    ),
+                    _ => {
+                        body.discard();
+                        return Ok(Answer { status, session, body: data });
+                    }
+                };
+                let replied = Box::pin(self.post(reply_headers(), reply.into())).await;
+                replied
+                    .map_err(|failure| Failure { reach: Reach::Unknown, ..failure })?
+                    .into_body()
+                    .discard();
+            }
+        }
+        Err(Failure { reach: Reach::Unknown, detail: "its stream ended without a response".into() })
+    }
+}
+
+fn parse(body: &[u8]) -> Option<Object<'_>> {
+    Object::parse(str::from_utf8(body).ok()?).ok()
+}
+
+impl Answer {
+    /// The JSON-RPC response, with a result or an error.
+    pub(super) fn message(&self) -> Result<Object<'_>, Failure> {
+        let is_error =
+            |message: &Object| message.get("error").is_some_and(|error| error.starts_with('{'));
+        let message = parse(&self.body)
+            .filter(|message| is_error(message) || message.get("result").is_some());
+        let reach = match (self.status.as_u16(), message) {
+            (200, Some(message)) => return Ok(message),
+            (400, Some(message)) if !self.is_stranger() => return Ok(message),
+            (200..300, _) => {
+                return Err(Failure {
+                    reach: Reach::Unknown,
+                    detail: "its answer is not a JSON-RPC response".into(),
+                });
+            }
+            // From a proxy in front of it, which cannot know what the server did.
+            (502 | 504, _) => Reach::Unknown,
+            (429 | 500.., _) => Reach::Faulted,
+            _ => Reach::Rejected,
+        };
+        Err(Failure { reach, detail: format!("HTTP {}", self.status) })
+    }
+
+    /// The result of a request of Pawlgate's own.
+    pub(super) fn result(&self) -> Result<Object<'_>, Failure> {
+        let result = self.message()?.borrow("result").and_then(|result| Object::parse(result).ok());
+        result.ok_or_else(|| {
+            rejected(format!(
+                "it answered with the JSON-RPC error {}",
+                self.error_code().unwrap_or_default()
+            ))
+        })
+    }
+
+    /// Whether the server turned the request away as not belonging to a session or an era of its own.
+    pub(super) fn is_stranger(&self) -> bool {
+        use wire::error::{HEADER_MISMATCH, INVALID_REQUEST, UNSUPPORTED_VERSION};
+        match self.status {
+            StatusCode::NOT_FOUND => true,
+            StatusCode::BAD_REQUEST => matches!(
+                self.error_code(),
+                None | Some(
+                    -32001..=-32000 | INVALID_REQUEST | HEADER_MISMATCH | UNSUPPORTED_VERSION
+                )
+            ),
+            _ => false,
+        }
+    }
+
+    fn error_code(&self) -> Option<i64> {
+        Object::parse(parse(&self.body)?.get("error")?).ok()?.get("code")?.parse().ok()
+    }
+}

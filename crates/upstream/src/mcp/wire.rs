@@ -1,0 +1,77 @@
+//! MCP's names and encodings, for both sides of the gateway.
+
+use std::borrow::Cow;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+/// The stateless revision.
+pub const MODERN: &str = "2026-07-28";
+/// The revisions that begin with `initialize`, newest first.
+pub const LEGACY: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
+
+pub const META_PREFIX: &str = "io.modelcontextprotocol/";
+pub const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
+pub const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+
+pub const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
+pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
+pub const NAME: HeaderName = HeaderName::from_static("mcp-name");
+pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
+pub const PARAM_PREFIX: &str = "mcp-param-";
+
+/// Pawlgate as an MCP `Implementation`.
+pub const IMPLEMENTATION: &str =
+    concat!(r#"{"name":"pawlgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
+
+pub mod error {
+    pub const PARSE: i64 = -32700;
+    pub const INVALID_REQUEST: i64 = -32600;
+    pub const UNKNOWN_METHOD: i64 = -32601;
+    pub const INVALID_PARAMS: i64 = -32602;
+    pub const HEADER_MISMATCH: i64 = -32020;
+    pub const MISSING_CAPABILITY: i64 = -32021;
+    pub const UNSUPPORTED_VERSION: i64 = -32022;
+}
+
+/// `id` and `params` are JSON text.
+pub(super) fn request(id: &str, method: &str, params: &str) -> String {
+    format!(r#"{{"jsonrpc":"2.0","id":{id},"method":"{method}","params":{params}}}"#)
+}
+
+/// `member` is `result` or `error`; `id` and `json` are JSON text.
+pub fn response(id: &str, member: &str, json: &str) -> String {
+    [r#"{"jsonrpc":"2.0","id":"#, id, ",\"", member, "\":", json, "}"].concat()
+}
+
+/// The `_meta` of a modern request of Pawlgate's own.
+pub(super) fn own_meta() -> String {
+    format!(
+        r#"{{"{META_VERSION}":"{MODERN}","{META_CAPABILITIES}":{{}},"{META_PREFIX}clientInfo":{IMPLEMENTATION}}}"#
+    )
+}
+
+pub(super) fn set_modern_headers(headers: &mut HeaderMap, method: &'static str) {
+    headers.insert(VERSION, HeaderValue::from_static(MODERN));
+    headers.insert(METHOD, HeaderValue::from_static(method));
+}
+
+/// Text that a header cannot carry as it is travels in Base64.
+pub(super) fn encode_header(text: &str) -> Option<HeaderValue> {
+    let is_safe = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        && text.trim() == text
+        && !text.starts_with("=?base64?");
+    if is_safe {
+        text.try_into().ok()
+    } else {
+        format!("=?base64?{}?=", STANDARD.encode(text)).try_into().ok()
+    }
+}
+
+pub fn decode_header(value: &HeaderValue) -> Option<Cow<'_, str>> {
+    let text = value.to_str().ok()?;
+    match text.strip_prefix("=?base64?").and_then(|rest| rest.strip_suffix("?=")) {
+        Some(encoded) => String::from_utf8(STANDARD.decode(encoded).ok()?).ok().map(Cow::Owned),
+        None => Some(text.into()),
+    }
+}

@@ -195,7 +195,7 @@ impl AdminService for Service {
 fn expiry(ttl_seconds: u64, default: u64) -> Result<u64, Status> {
     match ttl_seconds {
         0 => Ok(unix_seconds() + default),
-        ..=LONGEST_TOKEN_SECONDS => Ok(unix_seconds() + ttl_seconds),
+        1..=LONGEST_TOKEN_SECONDS => Ok(unix_seconds() + ttl_seconds),
         _ => Err(Status::invalid_argument("a token can last ten years at most")),
     }
 }

@@ -48,10 +48,16 @@ impl<'de> Deserialize<'de> for Digest {
 }
 
 /// Hashes a list of parts so that no other list gives the same bytes.
-#[derive(Default)]
-pub struct Digester(SmallVec<[u8; 256]>);
+pub struct Digester(Vec<u8>);
+
+impl Default for Digester {
+    fn default() -> Self {
+        Self(Vec::with_capacity(256))
+    }
+}
 
 impl Digester {
+    #[inline]
     pub fn part(&mut self, part: &[u8]) {
         match u8::try_from(part.len()) {
             Ok(len) if len < u8::MAX => self.0.push(len),

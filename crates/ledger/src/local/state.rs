@@ -99,7 +99,7 @@ impl State {
                 self.conversation(key, now).fail(tool, max_failures, now + cool_down_ms);
             }
             Op::Enrol { ref member } => {
-                drop(self.rosters.entry(key).or_default().insert(member.clone(), now))
+                _ = self.rosters.entry(key).or_default().insert(member.clone(), now)
             }
         }
         0

@@ -99,6 +99,12 @@ fn parse(source: &str) -> Result<Document, Diagnostics> {
                 unknown("choice", variant, expected.iter().copied())
             }
             YamlError::SerdeMissingField { field, .. } => format!("`{field}` is required here"),
+            YamlError::Unexpected { expected: "sequence start", .. } => {
+                "a list must stand here, such as `[a, b]`".into()
+            }
+            YamlError::Unexpected { expected: "mapping start", .. } => {
+                "keys and values must stand here, such as `{key: value}`".into()
+            }
             other => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other)
                 .into_owned(),
         };

@@ -4,13 +4,7 @@ mod functions;
 mod lint;
 mod scope;
 
-use cel::{
-    Context, ExecutionError, Program,
-    common::{
-        types::{CelBool, CelDouble, CelInt, CelString, CelUInt},
-        value::Val,
-    },
-};
+use cel::{Context, ExecutionError, Program, Value};
 pub(crate) use lint::{Type, Uses};
 
 use crate::vars::{Fault, Vars};
@@ -36,7 +30,7 @@ impl Expression {
         let uses = lint::lint(program.expression(), wanted)?;
         if !uses.variables {
             match program.execute(&Context::with_env(functions::ENV.clone())) {
-                Ok(cel::Value::Bool(false)) => return Err(format!("`{source}` is never true")),
+                Ok(Value::Bool(false)) => return Err(format!("`{source}` is never true")),
                 Err(error) => return Err(format!("`{source}` cannot be evaluated: {error}")),
                 Ok(_) => {}
             }
@@ -46,23 +40,26 @@ impl Expression {
 
     pub(crate) fn holds(&self, vars: &Vars) -> Result<bool, Fault> {
         self.evaluate(vars, "is neither true nor false", |value| {
-            Some(*value.downcast_ref::<CelBool>()?.inner())
+            if let Value::Bool(holds) = value { Some(holds) } else { None }
         })
     }
 
     /// A number that is not negative.
     pub(crate) fn amount(&self, vars: &Vars) -> Result<f64, Fault> {
         self.evaluate(vars, "must be a number, and not a negative one", |value| {
-            let int = value.downcast_ref::<CelInt>().map(|int| *int.inner() as f64);
-            let uint = || value.downcast_ref::<CelUInt>().map(|uint| *uint.inner() as f64);
-            let double = || value.downcast_ref::<CelDouble>().map(|double| *double.inner());
-            int.or_else(uint).or_else(double).filter(|amount| *amount >= 0.0)
+            let amount = match value {
+                Value::Int(int) => int as f64,
+                Value::UInt(uint) => uint as f64,
+                Value::Float(double) => double,
+                _ => return None,
+            };
+            (amount >= 0.0).then_some(amount)
         })
     }
 
     pub(crate) fn text(&self, vars: &Vars) -> Result<String, Fault> {
         self.evaluate(vars, "is not a string", |value| {
-            Some(value.downcast_ref::<CelString>()?.inner().into())
+            if let Value::String(text) = value { Some(text.to_string()) } else { None }
         })
     }
 
@@ -74,13 +71,13 @@ impl Expression {
         &self,
         vars: &Vars,
         otherwise: &str,
-        read: impl Fn(&dyn Val) -> Option<T>,
+        read: impl Fn(Value) -> Option<T>,
     ) -> Result<T, Fault> {
         let scope = scope::Scope::new(vars);
         let mut context = Context::with_env(functions::ENV.clone());
         context.set_variable_resolver(&scope);
-        match cel::Value::resolve_val(self.program.expression(), &context) {
-            Ok(value) => read(value.as_ref()).ok_or_else(|| self.fault(otherwise)),
+        match self.program.execute(&context) {
+            Ok(value) => read(value).ok_or_else(|| self.fault(otherwise)),
             // The library's own messages quote values, which may be secret.
             Err(ExecutionError::NoSuchKey(key)) if self.source.contains(key.as_str()) => {
                 Err(self.fault(&format!("finds no `{key}`")))

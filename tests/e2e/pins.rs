@@ -1,0 +1,129 @@
+//! Arguments, and the schemas that they are held to.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+fn refund(maximum: u32) -> Value {
+    let properties = json!({"order_id": {"type": "string"}, "amount": {"type": "number", "maximum": maximum}, "tenant_id": {}, "force": {}, "notes": {}});
+    json!({"name": "refund", "x-new": 1, "inputSchema": {"type": "object", "properties": properties, "required": ["order_id", "tenant_id"]}})
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn arguments_are_held_to_the_policy_and_to_the_tools_own_schema() {
+    let upstream = Upstream::start(&[]).await;
+    upstream.set_tools(vec![refund(1000), json!({"name": "hidden"}), json!({"name": "unlisted"})]);
+    let policy = "tools:
+  refund:
+    upstream: shop
+    effect: write
+    allow_params: [order_id, amount, notes]
+    set_args: {tenant_id: '{caller.tenant}'}
+    params: {amount: {exclusiveMinimum: 0}}
+  hidden: {upstream: shop, effect: read}
+rules: [allow: {tools: [refund]}, allow: {roles: [lead]}]
+content: {max_depth: 2}";
+    let solo = Solo::start(&upstream.policy(policy));
+    let agent = solo.agent("ann", "");
+
+    let properties = json!({"order_id": {"type": "string"}, "amount": {"type": "number", "maximum": 1000, "exclusiveMinimum": 0}, "notes": {}});
+    let schema = json!({"type": "object", "properties": properties, "required": ["order_id"]});
+    assert_eq!(agent.tools().await, [json!({"name": "refund", "x-new": 1, "inputSchema": schema})]);
+    assert_eq!(solo.agent("bob", "--role lead").tool_names().await, ["refund", "hidden"]);
+
+    for (arguments, rule, cause) in [
+        (
+            json!({"order_id": "1", "force": true}),
+            "tools.refund.allow_params",
+            "`force` is not allowed",
+        ),
+        (
+            json!({"order_id": "1", "tenant_id": "rival"}),
+            "tools.refund.allow_params",
+            "`tenant_id` is not allowed",
+        ),
+        (
+            json!({"order_id": "1", "amount": 0}),
+            "tools.refund.params",
+            "`amount` is less than or equal to the minimum of 0",
+        ),
+        (json!({"order_id": "1", "amount": "900"}), "schema", "`amount` is not of type"),
+        (json!({"amount": 1}), "schema", "\"order_id\" is a required property"),
+        (json!({"order_id": "1", "notes": [[]]}), "content.max_depth", "more than 2 levels"),
+    ] {
+        let answer = agent.call("refund", arguments).await;
+        assert_eq!(
+            (answer.code(), answer.refusal()["rule"].as_str().unwrap()),
+            ("invalid_arguments", rule)
+        );
+        assert_contains(answer.sentence(), cause);
+    }
+    assert_eq!(agent.code("refund", json!({"order_id": "{caller.user}", "notes": []})).await, "ok");
+    assert_eq!(
+        upstream.arguments(),
+        [json!({"order_id": "{caller.user}", "notes": [], "tenant_id": "acme"})]
+    );
+
+    let misspelt = upstream.policy("tools: {refund: {upstream: shop, effect: write}}\nrules:\n  - deny: {when: args.amout > 5}");
+    eventually("the tools are pinned", async || solo.pawlgate.apply(&misspelt).is_err()).await;
+    assert_contains(
+        &solo.pawlgate.apply(&misspelt).unwrap_err().to_string(),
+        "applied.yaml:6:18: no argument named `amout`; closest is `amount`",
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pin_outlasts_a_change_of_the_server_until_it_is_accepted() {
+    let upstream = Upstream::start(&[]).await;
+    upstream.set_tools(vec![refund(10)]);
+    let mut solo = Solo::start(&upstream.open_policy(""));
+    let (agent, large) =
+        (solo.agent("ann", ""), json!({"order_id": "1", "tenant_id": "t", "amount": 50}));
+    let misspelt = upstream.open_policy("  - deny: {when: args.amout > 5}");
+    eventually("the tools are pinned", async || {
+        solo.pawlgate.apply(&misspelt).is_err()
+            || solo.pawlgate.run(&["policy", "rollback"]).is_err()
+    })
+    .await;
+
+    upstream.set_tools(vec![refund(100), json!({"name": "new"})]);
+    solo.node.restart().unwrap();
+    eventually("the change is seen", async || {
+        solo.pawlgate
+            .run(&["policy", "accept", "--dry-run"])
+            .unwrap()
+            .contains("+    \"name\": \"new\"")
+    })
+    .await;
+    assert_eq!(agent.tools().await, [refund(10)]);
+    assert_eq!(
+        [agent.code("refund", large.clone()).await, agent.code("new", json!({})).await],
+        ["invalid_arguments", "not_allowed"]
+    );
+
+    assert_contains(
+        &solo.pawlgate.run(&["policy", "accept"]).unwrap(),
+        "+          \"maximum\": 100,",
+    );
+    eventually("the new tool is listed", async || agent.tool_names().await == ["refund", "new"])
+        .await;
+    assert_eq!(agent.code("refund", large).await, "ok");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_upstream_that_starts_late_blocks_nothing_and_serves_its_first_call() {
+    let port = testbed::free_port();
+    let policy = format!(
+        "upstreams: {{shop: {{mcp: 'http://127.0.0.1:{port}/mcp'}}}}\ntools: {{a: {{upstream: shop, effect: write}}}}\nrules: [allow: {{}}]"
+    );
+    let solo = Solo::start(&format!("{policy}\nlimits: {{cap: {{calls: 1, window: 1h}}}}"));
+    let agent = solo.agent("ann", "");
+    let answer = agent.call("a", json!({})).await;
+    assert_eq!(
+        (answer.code(), &answer.refusal()["retryable"], agent.tools().await.len()),
+        ("upstream_failed", &json!(true), 0)
+    );
+
+    let upstream = Upstream::start_at(Era::Modern, port, &["a"]).await;
+    assert_eq!((agent.code("a", json!({})).await, upstream.calls().len()), ("ok".into(), 1));
+}

@@ -1,0 +1,164 @@
+use api::{Bearer, enforcer_service_client::EnforcerServiceClient};
+use serde_json::{Value, json};
+use testbed::Node;
+use tonic::{service::interceptor::InterceptedService, transport::Channel};
+
+use super::Era;
+
+pub(crate) type Grpc = EnforcerServiceClient<InterceptedService<Channel, Bearer>>;
+
+pub(crate) fn http() -> reqwest::Client {
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
+/// An MCP client that shows exactly what goes over the wire.
+#[derive(Clone)]
+pub(crate) struct Agent {
+    client: reqwest::Client,
+    pub(crate) url: String,
+    pub(crate) token: String,
+    era: Era,
+    conversation: Option<String>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Answer {
+    pub(crate) status: u16,
+    pub(crate) text: String,
+    pub(crate) json: Value,
+}
+
+impl Agent {
+    pub(crate) fn new(node: &Node, token: &str) -> Self {
+        Self {
+            client: http(),
+            url: node.url.clone(),
+            token: token.into(),
+            era: Era::Legacy,
+            conversation: None,
+        }
+    }
+
+    pub(crate) fn at(&self, node: &Node) -> Self {
+        Self { url: node.url.clone(), ..self.clone() }
+    }
+
+    pub(crate) fn of_era(&self, era: Era) -> Self {
+        Self { era, ..self.clone() }
+    }
+
+    pub(crate) fn in_conversation(&self, id: &str) -> Self {
+        Self { conversation: Some(id.into()), ..self.clone() }
+    }
+
+    pub(crate) fn grpc(&self) -> Grpc {
+        EnforcerServiceClient::with_interceptor(
+            Channel::from_shared(self.url.clone()).unwrap().connect_lazy(),
+            Bearer::new(&self.token).unwrap(),
+        )
+    }
+
+    pub(crate) fn post(
+        &self,
+        body: impl Into<reqwest::Body>,
+        headers: &[(&str, &str)],
+    ) -> reqwest::RequestBuilder {
+        let mut request = self.client.post(format!("{}/mcp", self.url)).body(body);
+        let usual = [
+            ("content-type", "application/json"),
+            ("accept", "application/json, text/event-stream"),
+        ];
+        for (name, value) in usual
+            .iter()
+            .chain(headers)
+            .copied()
+            .chain(self.conversation.as_deref().map(|id| ("x-conversation-id", id)))
+        {
+            request = request.header(name, value);
+        }
+        if self.token.is_empty() { request } else { request.bearer_auth(&self.token) }
+    }
+
+    pub(crate) async fn send(
+        &self,
+        body: impl Into<reqwest::Body>,
+        headers: &[(&str, &str)],
+    ) -> Answer {
+        let response = self.post(body, headers).send().await.unwrap();
+        let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
+        Answer { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
+    }
+
+    pub(crate) async fn request(&self, method: &str, mut params: Value) -> Answer {
+        let name = params["name"].as_str().unwrap_or_default().to_owned();
+        let mut headers = Vec::new();
+        if self.era == Era::Modern {
+            params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
+            headers = vec![
+                ("mcp-protocol-version", "2026-07-28"),
+                ("mcp-method", method),
+                ("mcp-name", &name),
+            ];
+        }
+        self.send(
+            json!({"jsonrpc": "2.0", "id": "mine", "method": method, "params": params}).to_string(),
+            &headers,
+        )
+        .await
+    }
+
+    pub(crate) async fn call(&self, tool: &str, arguments: Value) -> Answer {
+        self.request("tools/call", json!({"name": tool, "arguments": arguments})).await
+    }
+
+    /// The [`Answer::code`] of a call.
+    pub(crate) async fn code(&self, tool: &str, arguments: Value) -> String {
+        self.call(tool, arguments).await.code().into()
+    }
+
+    /// Like [`Self::code`], for tests that load the machine so much that Redis may miss its deadline.
+    pub(crate) async fn code_with_retries(&self, tool: &str, arguments: Value) -> String {
+        for _ in 0..100 {
+            match self.code(tool, arguments.clone()).await {
+                code if code == "unavailable" => {
+                    tokio::time::sleep(std::time::Duration::from_millis(100)).await
+                }
+                code => return code,
+            }
+        }
+        panic!("the ledger stayed unavailable")
+    }
+
+    pub(crate) async fn tools(&self) -> Vec<Value> {
+        self.request("tools/list", json!({})).await.json["result"]["tools"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    pub(crate) async fn tool_names(&self) -> Vec<String> {
+        self.tools().await.iter().map(|tool| tool["name"].as_str().unwrap().into()).collect()
+    }
+}
+
+impl Answer {
+    /// The refusal's code, `error` for the tool's own error, or `ok`.
+    #[track_caller]
+    pub(crate) fn code(&self) -> &str {
+        assert!(self.status == 200 && self.json["result"].is_object(), "{self:?}");
+        self.refusal()["code"].as_str().unwrap_or(if self.json["result"]["isError"] == true {
+            "error"
+        } else {
+            "ok"
+        })
+    }
+
+    pub(crate) fn refusal(&self) -> &Value {
+        &self.json["result"]["_meta"]["pawlgate/refusal"]
+    }
+
+    pub(crate) fn sentence(&self) -> &str {
+        self.json["result"]["content"][0]["text"].as_str().unwrap()
+    }
+}

@@ -1,0 +1,82 @@
+mod agent;
+mod proxy;
+mod solo;
+mod upstream;
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+pub(crate) use agent::{Agent, Grpc, http};
+pub(crate) use proxy::Proxy;
+use serde_json::Value;
+pub(crate) use solo::Solo;
+use testbed::{Cluster, Pawlgate, Postgres, Redis};
+pub(crate) use upstream::{Era, Upstream};
+
+pub(crate) fn pawlgate() -> Pawlgate {
+    Pawlgate::new(Path::new(env!("CARGO_BIN_EXE_pawlgate"))).unwrap()
+}
+
+pub(crate) fn postgres() -> Postgres {
+    Postgres::start(&["fsync=off", "shared_buffers=16MB"]).unwrap()
+}
+
+pub(crate) fn cluster(policy: &str, enforcers: usize) -> Cluster {
+    let mut cluster =
+        Cluster::start(pawlgate(), postgres(), Redis::start(&[]).unwrap(), policy).unwrap();
+    cluster.add_enforcers(enforcers).unwrap();
+    cluster
+}
+
+/// What tests ask of the command line.
+pub(crate) trait Commands {
+    /// `flags` are parted by spaces.
+    fn token(&self, user: &str, flags: &str) -> String;
+    fn json(&self, args: &[&str]) -> Value;
+    /// What a command that must fail says.
+    fn error(&self, args: &[&str]) -> String;
+    fn export(&self) -> Vec<Value>;
+}
+
+impl Commands for Pawlgate {
+    fn token(&self, user: &str, flags: &str) -> String {
+        let tenant = if flags.contains("--tenant") { vec![] } else { vec!["--tenant", "acme"] };
+        self.run(
+            &[vec!["token", "--user", user], tenant, flags.split_whitespace().collect()].concat(),
+        )
+        .unwrap()
+    }
+
+    fn json(&self, args: &[&str]) -> Value {
+        serde_json::from_str(&self.run(&[args, &["--json"]].concat()).unwrap()).unwrap()
+    }
+
+    fn error(&self, args: &[&str]) -> String {
+        let output = self.attempt(args).unwrap();
+        assert!(!output.status.success(), "`{}` succeeded", args.join(" "));
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    }
+
+    fn export(&self) -> Vec<Value> {
+        self.run(&["audit", "export"])
+            .unwrap()
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+}
+
+pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let began = Instant::now();
+    while !holds().await {
+        assert!(began.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(25)).await;
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_contains(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "no {wanted:?} in:\n{text}");
+}

@@ -6,13 +6,9 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=../../proto");
-    let files =
-        ["admin", "audit", "enforcer", "node"].map(|name| format!("pawlgate/v1/{name}.proto"));
+    let files = ["admin", "audit", "enforcer", "node"].map(|name| format!("pawlgate/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["../../proto"])?;
-    fs::write(
-        PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"),
-        descriptors.encode_to_vec(),
-    )?;
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
     Ok(())
 }

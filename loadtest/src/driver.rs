@@ -21,20 +21,13 @@ pub(crate) struct Load {
 }
 
 /// Fails unless every call is answered with the upstream's result.
-pub(crate) async fn drive(
-    port: u16,
-    connections: u16,
-    duration: Duration,
-    workload: &Arc<Workload>,
-) -> Result<Load> {
+pub(crate) async fn drive(port: u16, connections: u16, duration: Duration, workload: &Arc<Workload>) -> Result<Load> {
     let began = Instant::now();
-    let mut tasks: JoinSet<_> = (0..connections)
-        .map(|_| call_until(port, began + duration, Arc::clone(workload)))
-        .collect();
+    let mut tasks: JoinSet<_> =
+        (0..connections).map(|_| call_until(port, began + duration, Arc::clone(workload))).collect();
     let mut latencies = Histogram::new(3)?;
-    while let Some(ended) = timeout(duration + PATIENCE, tasks.join_next())
-        .await
-        .context("a call was never answered")?
+    while let Some(ended) =
+        timeout(duration + PATIENCE, tasks.join_next()).await.context("a call was never answered")?
     {
         ended??.into_iter().try_for_each(|latency| latencies.record(latency))?;
     }
@@ -52,8 +45,8 @@ async fn call_until(port: u16, end: Instant, workload: Arc<Workload>) -> Result<
         let http::Message { head, body } =
             http::read(&mut stream, &mut buffer).await?.context("the connection was closed")?;
         latencies.push(sent.elapsed().as_micros() as u64);
-        let succeeded = head.starts_with(b"HTTP/1.1 200")
-            && memchr::memmem::rfind(body, br#""isError":false"#).is_some();
+        let succeeded =
+            head.starts_with(b"HTTP/1.1 200") && memchr::memmem::rfind(body, br#""isError":false"#).is_some();
         ensure!(succeeded, "a call failed: {:.600}", String::from_utf8_lossy(body));
     }
     Ok(latencies)

@@ -10,10 +10,7 @@ pub(crate) struct Message<'a> {
 }
 
 /// Reads one request or response into `buffer`. `None` if the peer has closed the connection.
-pub(crate) async fn read<'a>(
-    stream: &mut TcpStream,
-    buffer: &'a mut Vec<u8>,
-) -> Result<Option<Message<'a>>> {
+pub(crate) async fn read<'a>(stream: &mut TcpStream, buffer: &'a mut Vec<u8>) -> Result<Option<Message<'a>>> {
     buffer.clear();
     let mut lengths = None;
     while lengths.is_none_or(|(head, body)| buffer.len() < head + body) {
@@ -33,9 +30,7 @@ pub(crate) async fn read<'a>(
 fn measure(bytes: &[u8]) -> Result<Option<(usize, usize)>> {
     let Some(first_line) = memchr::memchr(b'\n', bytes).map(|end| end + 1) else { return Ok(None) };
     let mut headers = [EMPTY_HEADER; 32];
-    let Status::Complete((length, headers)) =
-        parse_headers(bytes.split_at(first_line).1, &mut headers)?
-    else {
+    let Status::Complete((length, headers)) = parse_headers(bytes.split_at(first_line).1, &mut headers)? else {
         return Ok(None);
     };
     let body = headers

@@ -61,25 +61,14 @@ async fn main() -> Result<()> {
     let args = Args::parse();
     let cores = Cores::split()?;
     let mock = Mock::start(args.result_bytes)?;
-    let binary = args
-        .pawlgate
-        .clone()
-        .map_or_else(|| std::env::current_exe().map(|own| own.with_file_name("pawlgate")), Ok)?;
+    let binary =
+        args.pawlgate.clone().map_or_else(|| std::env::current_exe().map(|own| own.with_file_name("pawlgate")), Ok)?;
     let policy = workload::policy(mock.port, args.rules);
-    let mut cluster = Cluster::start(
-        Pawlgate::new(&binary)?,
-        Postgres::start(&[])?,
-        Redis::start(&[])?,
-        &policy,
-    )?;
+    let mut cluster = Cluster::start(Pawlgate::new(&binary)?, Postgres::start(&[])?, Redis::start(&[])?, &policy)?;
     let workload = Arc::new(Workload::new(&cluster.pawlgate, args.request_bytes)?);
     cluster.pawlgate.wrapper = cores.measured();
     cluster.add_enforcers(1)?;
-    let nginx = Nginx::start(
-        mock.port,
-        &cluster.pawlgate.path(""),
-        &std::mem::take(&mut cluster.pawlgate.wrapper),
-    )?;
+    let nginx = Nginx::start(mock.port, &cluster.pawlgate.path(""), &std::mem::take(&mut cluster.pawlgate.wrapper))?;
 
     let enforcer = cluster.enforcers.first().context("no enforcer")?;
     let behind = [
@@ -98,9 +87,7 @@ async fn main() -> Result<()> {
     ];
     let measure = async |target: &Target, connections, duration| {
         let (cpu_before, received_before) = (usage::cpu_of_each(&target.processes)?, mock.calls());
-        let load = driver::drive(target.port, connections, duration, &workload)
-            .await
-            .with_context(|| target.name)?;
+        let load = driver::drive(target.port, connections, duration, &workload).await.with_context(|| target.name)?;
         let received = mock.calls() - received_before;
         ensure!(
             received == load.latencies.len(),
@@ -122,20 +109,14 @@ async fn main() -> Result<()> {
                     if round == 0 { "warming up".into() } else { format!("round {round}") }
                 );
                 for (target, samples) in targets.iter().zip(&mut samples) {
-                    let sample = measure(
-                        target,
-                        connections,
-                        if round == 0 { args.duration / 3 } else { args.duration },
-                    )
-                    .await?;
+                    let sample =
+                        measure(target, connections, if round == 0 { args.duration / 3 } else { args.duration })
+                            .await?;
                     samples.extend((round > 0).then_some(sample));
                 }
             }
             rows.extend(
-                targets
-                    .iter()
-                    .zip(&samples)
-                    .map(|(target, samples)| Row::median(target.name, connections, samples)),
+                targets.iter().zip(&samples).map(|(target, samples)| Row::median(target.name, connections, samples)),
             );
         }
         anyhow::Ok(rows)

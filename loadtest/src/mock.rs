@@ -68,9 +68,7 @@ async fn serve(mut stream: TcpStream, results: Arc<Results>) -> Result<()> {
     while let Some(http::Message { body, .. }) = http::read(&mut stream, &mut request).await? {
         // Every request here begins {"jsonrpc":"2.0","id":N,"method":"…
         let id = body.split(|&byte| byte == b',').nth(1).context("no id")?;
-        let is = |method: &str| {
-            memmem::find(body.get(..80).unwrap_or(body), method.as_bytes()).is_some()
-        };
+        let is = |method: &str| memmem::find(body.get(..80).unwrap_or(body), method.as_bytes()).is_some();
         let result = if is("tools/call") {
             results.calls.fetch_add(1, Ordering::Relaxed);
             &results.call
@@ -79,14 +77,10 @@ async fn serve(mut stream: TcpStream, results: Arc<Results>) -> Result<()> {
         } else {
             &results.discover
         };
-        let parts =
-            [br#"{"jsonrpc":"2.0","#.as_slice(), id, br#","result":"#, result.as_bytes(), b"}"];
+        let parts = [br#"{"jsonrpc":"2.0","#.as_slice(), id, br#","result":"#, result.as_bytes(), b"}"];
         let length: usize = parts.iter().map(|part| part.len()).sum();
         response.clear();
-        write!(
-            response,
-            "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n"
-        )?;
+        write!(response, "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n")?;
         parts.iter().for_each(|part| response.extend_from_slice(part));
         stream.write_all(&response).await?;
     }

@@ -29,11 +29,7 @@ pub(crate) struct Row {
 }
 
 impl Sample {
-    pub(crate) fn new(
-        load: &Load,
-        processes: &[(&'static str, u32)],
-        cpu_before: &[f64],
-    ) -> Result<Self> {
+    pub(crate) fn new(load: &Load, processes: &[(&'static str, u32)], cpu_before: &[f64]) -> Result<Self> {
         let (calls, cpu_after) = (load.latencies.len() as f64, usage::cpu_of_each(processes)?);
         let mut cpu = processes
             .iter()
@@ -57,11 +53,9 @@ impl Row {
             values.sort_by(f64::total_cmp);
             values.get(values.len() / 2).copied()
         };
-        let backing =
-            samples.iter().take(1).flat_map(|sample| sample.backing_cpu_us_per_call.keys());
-        let backing = backing.filter_map(|&name| {
-            Some((name, median(&|sample| sample.backing_cpu_us_per_call.get(name).copied())?))
-        });
+        let backing = samples.iter().take(1).flat_map(|sample| sample.backing_cpu_us_per_call.keys());
+        let backing = backing
+            .filter_map(|&name| Some((name, median(&|sample| sample.backing_cpu_us_per_call.get(name).copied())?)));
         let median = Sample {
             calls_per_second: median(&|sample| Some(sample.calls_per_second)).unwrap_or_default(),
             p50_us: median(&|sample| Some(sample.p50_us)).unwrap_or_default(),
@@ -76,13 +70,10 @@ impl Row {
 
 pub(crate) fn print(mut rows: Vec<Row>, json: bool) -> Result<()> {
     for same_run in rows.chunk_by_mut(|a, b| a.connections == b.connections) {
-        let nginx = same_run
-            .iter()
-            .find(|row| row.target == "nginx")
-            .and_then(|row| row.median.cpu_us_per_call);
-        same_run.iter_mut().for_each(|row| {
-            row.times_nginx = row.median.cpu_us_per_call.zip(nginx).map(|(own, nginx)| own / nginx)
-        });
+        let nginx = same_run.iter().find(|row| row.target == "nginx").and_then(|row| row.median.cpu_us_per_call);
+        same_run
+            .iter_mut()
+            .for_each(|row| row.times_nginx = row.median.cpu_us_per_call.zip(nginx).map(|(own, nginx)| own / nginx));
     }
     if json {
         println!("{}", serde_json::to_string(&rows)?);
@@ -102,24 +93,18 @@ pub(crate) fn print(mut rows: Vec<Row>, json: bool) -> Result<()> {
     ];
     table.load_preset(presets::ASCII_MARKDOWN).set_header(header);
     for Row { target, connections, times_nginx, median } in rows {
-        let figure = |value: Option<f64>, decimals| {
-            value.map_or_else(String::new, |value| format!("{value:.decimals$}"))
-        };
-        let backing: Vec<_> = median
-            .backing_cpu_us_per_call
-            .iter()
-            .map(|(name, cpu)| format!("{name} {cpu:.1}"))
-            .collect();
-        let whole = [median.calls_per_second, median.p50_us, median.p99_us]
-            .map(|value| figure(Some(value), 0));
+        let figure =
+            |value: Option<f64>, decimals| value.map_or_else(String::new, |value| format!("{value:.decimals$}"));
+        let backing: Vec<_> =
+            median.backing_cpu_us_per_call.iter().map(|(name, cpu)| format!("{name} {cpu:.1}")).collect();
+        let whole = [median.calls_per_second, median.p50_us, median.p99_us].map(|value| figure(Some(value), 0));
         let used = [
             figure(median.cpu_us_per_call, 1),
             figure(times_nginx, 2),
             figure(median.resident_mb, 0),
             backing.join(", "),
         ];
-        table
-            .add_row([target.into(), connections.to_string()].into_iter().chain(whole).chain(used));
+        table.add_row([target.into(), connections.to_string()].into_iter().chain(whole).chain(used));
     }
     println!("{table}");
     Ok(())

@@ -11,8 +11,7 @@ pub(crate) struct Cores(Option<u32>);
 impl Cores {
     /// Moves this process, and all that it will start, off that core.
     pub(crate) fn split() -> Result<Self> {
-        let allowed = status(std::process::id(), "Cpus_allowed_list:")
-            .context("the harness needs Linux's /proc")?;
+        let allowed = status(std::process::id(), "Cpus_allowed_list:").context("the harness needs Linux's /proc")?;
         let range = |range: &str| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
@@ -21,9 +20,8 @@ impl Cores {
         let measured = cores.pop().filter(|_| !cores.is_empty());
         if measured.is_some() {
             let rest: Vec<_> = cores.iter().map(u32::to_string).collect();
-            let moved = Command::new("taskset")
-                .args(["-acp", &rest.join(","), &std::process::id().to_string()])
-                .output();
+            let moved =
+                Command::new("taskset").args(["-acp", &rest.join(","), &std::process::id().to_string()]).output();
             ensure!(moved.context("cannot run `taskset`")?.status.success(), "`taskset` failed");
         }
         Ok(Self(measured))
@@ -31,10 +29,7 @@ impl Cores {
 
     /// The words that start a program on the measured core.
     pub(crate) fn measured(&self) -> Vec<OsString> {
-        self.0
-            .iter()
-            .flat_map(|core| ["taskset".into(), "-c".into(), core.to_string().into()])
-            .collect()
+        self.0.iter().flat_map(|core| ["taskset".into(), "-c".into(), core.to_string().into()]).collect()
     }
 }
 
@@ -43,23 +38,14 @@ pub(crate) fn cpu_of_each(processes: &[(&str, u32)]) -> Result<Vec<f64>> {
     let per_second = sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")? as f64;
     let stats = fs::read_dir("/proc")?.flatten().filter_map(|entry| {
         let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
-        let (id, fields) =
-            (stat.split_once(' ')?.0.parse::<u32>().ok()?, stat.rsplit_once(") ")?.1.split(' '));
+        let (id, fields) = (stat.split_once(' ')?.0.parse::<u32>().ok()?, stat.rsplit_once(") ")?.1.split(' '));
         let parent: u32 = fields.clone().nth(1)?.parse().ok()?;
         // Its own user and system time, then those of the children that it has waited for.
-        Some((
-            id,
-            parent,
-            fields.skip(11).take(4).filter_map(|ticks| ticks.parse::<f64>().ok()).sum::<f64>(),
-        ))
+        Some((id, parent, fields.skip(11).take(4).filter_map(|ticks| ticks.parse::<f64>().ok()).sum::<f64>()))
     });
     let stats: Vec<_> = stats.collect();
     let ticks = |wanted| {
-        stats
-            .iter()
-            .filter(|&&(id, parent, _)| id == wanted || parent == wanted)
-            .map(|&(.., ticks)| ticks)
-            .sum::<f64>()
+        stats.iter().filter(|&&(id, parent, _)| id == wanted || parent == wanted).map(|&(.., ticks)| ticks).sum::<f64>()
     };
     Ok(processes.iter().map(|&(_, id)| ticks(id) / per_second * 1e6).collect())
 }

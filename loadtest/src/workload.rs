@@ -88,8 +88,7 @@ pub(crate) struct Workload {
 impl Workload {
     pub(crate) fn new(pawlgate: &Pawlgate, request_bytes: usize) -> Result<Self> {
         let token = |user: u64| {
-            let (name, tenant) =
-                (format!("--user=user{user}"), format!("--tenant=tenant{}", user % TENANTS));
+            let (name, tenant) = (format!("--user=user{user}"), format!("--tenant=tenant{}", user % TENANTS));
             pawlgate.run(&[
                 "token",
                 &name,
@@ -101,19 +100,13 @@ impl Workload {
             ])
         };
         let note = prose(request_bytes.saturating_sub(body(100_000, "").len()));
-        Ok(Self {
-            tokens: (0..USERS).map(token).collect::<Result<_>>()?,
-            note,
-            sent: AtomicU64::new(0),
-        })
+        Ok(Self { tokens: (0..USERS).map(token).collect::<Result<_>>()?, note, sent: AtomicU64::new(0) })
     }
 
     pub(crate) fn next_request(&self, request: &mut Vec<u8>) -> Result<()> {
         let number = self.sent.fetch_add(1, Ordering::Relaxed);
-        let (token, body) = (
-            self.tokens.get((number % USERS) as usize).map_or("", String::as_str),
-            body(number, &self.note),
-        );
+        let (token, body) =
+            (self.tokens.get((number % USERS) as usize).map_or("", String::as_str), body(number, &self.note));
         request.clear();
         Ok(write!(
             request,

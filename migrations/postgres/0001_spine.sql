@@ -42,6 +42,7 @@ CREATE TABLE decisions (
     call_id        uuid PRIMARY KEY,
     at             timestamptz NOT NULL,
     policy_version bigint      NOT NULL,
+    repeats        bigint      NOT NULL,
     observed       boolean     NOT NULL,
     node           text        NOT NULL,
     policy         text        NOT NULL,

@@ -39,6 +39,7 @@ CREATE TABLE decisions (
     call_id        blob PRIMARY KEY,
     at             text        NOT NULL,
     policy_version integer     NOT NULL,
+    repeats        integer     NOT NULL,
     observed       integer     NOT NULL,
     node           text        NOT NULL,
     policy         text        NOT NULL,

@@ -6,34 +6,23 @@ use crate::support::*;
 
 fn all_bytes(folder: &Path) -> Vec<u8> {
     let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    entries
-        .flat_map(
-            |path| {
-                if path.is_dir() { all_bytes(&path) } else { fs::read(path).unwrap_or_default() }
-            },
-        )
-        .collect()
+    entries.flat_map(|path| if path.is_dir() { all_bytes(&path) } else { fs::read(path).unwrap_or_default() }).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn secrets_reach_the_tool_and_no_file_record_or_log() {
     let (upstream, mut pawlgate) = (Upstream::start(&["a"]).await, pawlgate());
-    pawlgate.env.extend([
-        ("PAWLGATE_SECRET_SHOP".into(), "shop-key-1234".into()),
-        ("PAWLGATE_LOG".into(), "debug".into()),
-    ]);
-    let policy = upstream
-        .open_policy("")
-        .replace("/mcp\n", "/mcp\n    headers: {X-Key: '${secret:shop}'}\n");
+    pawlgate
+        .env
+        .extend([("PAWLGATE_SECRET_SHOP".into(), "shop-key-1234".into()), ("PAWLGATE_LOG".into(), "debug".into())]);
+    let policy = upstream.open_policy("").replace("/mcp\n", "/mcp\n    headers: {X-Key: '${secret:shop}'}\n");
     let solo = Solo::start_with(pawlgate, &policy, &[]);
     let (agent, github) = (solo.agent("ann", ""), format!("ghp_{}", "x1".repeat(18)));
-    let arguments = json!({"login": {"password": "hunter2!"}, "note": format!("shop-key-1234 {github} {}", agent.token), "id": 7});
+    let arguments =
+        json!({"login": {"password": "hunter2!"}, "note": format!("shop-key-1234 {github} {}", agent.token), "id": 7});
 
     assert_eq!(agent.code("a", arguments.clone()).await, "ok");
-    assert_eq!(
-        agent.in_conversation(&github).code("shop-key-1234", arguments.clone()).await,
-        "not_allowed"
-    );
+    assert_eq!(agent.in_conversation(&github).code("shop-key-1234", arguments.clone()).await, "not_allowed");
     let repeated = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a","arguments":{"pwd":"hunter2!","pwd":1}}}"#;
     assert_eq!(agent.send(repeated, &[]).await.code(), "invalid_arguments");
     assert_eq!(upstream.arguments(), [arguments]);
@@ -53,15 +42,9 @@ async fn secrets_reach_the_tool_and_no_file_record_or_log() {
 #[tokio::test(flavor = "multi_thread")]
 async fn odd_and_huge_values_are_recorded_and_block_nothing() {
     let (upstream, postgres) = (Upstream::start(&["a"]).await, postgres());
-    let solo =
-        Solo::start_with(pawlgate(), &upstream.open_policy(""), &["--postgres", &postgres.url]);
+    let solo = Solo::start_with(pawlgate(), &upstream.open_policy(""), &["--postgres", &postgres.url]);
     let agent = solo.agent("ann", "--agent bot");
-    agent
-        .request(
-            "tools/call",
-            json!({"name": "nul\0'; --", "_meta": {"threadId": "\0".repeat(9000)}}),
-        )
-        .await;
+    agent.request("tools/call", json!({"name": "nul\0'; --", "_meta": {"threadId": "\0".repeat(9000)}})).await;
     agent.call("a", json!({"text": "中".repeat(1 << 20)})).await;
     let pretty = "{\"jsonrpc\":\"2.0\",\"id\":1,\"method\":\"tools/call\",\"params\":{\"name\":\"a\",\"arguments\":{\r\n\"n\":\n\"\\u0000\"}}}";
     agent.in_conversation("c").send(pretty, &[]).await;
@@ -102,18 +85,13 @@ async fn a_write_in_flight_has_its_record_when_its_caller_leaves_or_its_node_is_
         call.abort_handle()
     };
     start_call(solo.agent("ann", ""), 1).await.abort();
-    eventually("it is recorded as abandoned", async || {
-        solo.pawlgate.export()[0]["outcome"]["status"] == "abandoned"
-    })
-    .await;
+    eventually("it is recorded as abandoned", async || solo.pawlgate.export()[0]["outcome"]["status"] == "abandoned")
+        .await;
 
     let _call = start_call(solo.agent("ann", ""), 2).await;
     solo.node.restart().unwrap();
     let records = solo.pawlgate.export();
-    assert_eq!(
-        (records.len(), &records[1]["arguments"]["n"], records[1]["outcome"].is_null()),
-        (2, &json!(2), true)
-    );
+    assert_eq!((records.len(), &records[1]["arguments"]["n"], records[1]["outcome"].is_null()), (2, &json!(2), true));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -123,8 +101,7 @@ async fn with_a_full_spool_no_call_runs_and_none_is_charged() {
     cluster.pawlgate.env.push(("PAWLGATE_MAX_SPOOL_SIZE".into(), "16KiB".into()));
     cluster.add_enforcers(1).unwrap();
     let agent = Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token("ann", ""));
-    let call =
-        async || agent.call("a", json!({"n": fastrand::u64(..), "text": "x".repeat(1000)})).await;
+    let call = async || agent.call("a", json!({"n": fastrand::u64(..), "text": "x".repeat(1000)})).await;
 
     cluster.control.process.kill();
     for _ in 0..50 {
@@ -138,10 +115,28 @@ async fn with_a_full_spool_no_call_runs_and_none_is_charged() {
     eventually("the quota is spent", async || call().await.code() == "quota_exceeded").await;
     let records = cluster.pawlgate.export();
     assert_eq!(
-        (
-            upstream.calls().len(),
-            records.iter().filter(|record| record["outcome"]["status"] == "ok").count()
-        ),
+        (upstream.calls().len(), records.iter().filter(|record| record["outcome"]["status"] == "ok").count()),
         (40, 40)
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_caller_can_fill_the_spool_with_refusals() {
+    let upstream = Upstream::start(&["a"]).await;
+    let mut cluster = cluster(&upstream.open_policy(""), 0);
+    cluster.pawlgate.env.push(("PAWLGATE_MAX_SPOOL_SIZE".into(), "64KiB".into()));
+    cluster.add_enforcers(1).unwrap();
+    let [flooder, other] =
+        ["ann", "bob"].map(|user| Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token(user, "")));
+
+    cluster.control.process.kill();
+    for _ in 0..100 {
+        assert_eq!(flooder.code("none", json!({"text": "x".repeat(2000)})).await, "not_allowed");
+    }
+    assert_eq!(other.code_with_retries("a", json!({})).await, "ok");
+
+    cluster.control.restart().unwrap();
+    assert!(cluster.enforcers[0].process.terminate().unwrap().success());
+    let refusals = cluster.pawlgate.export().into_iter().filter(|record| record["code"] == "not_allowed");
+    assert_eq!(refusals.map(|record| 1 + record["repeats"].as_u64().unwrap_or(0)).sum::<u64>(), 100);
 }

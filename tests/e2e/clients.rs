@@ -64,11 +64,7 @@ rules: [allow: {{tools: [old, refund]}}, deny: {{tools: [refund], when: args.amo
         assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap(), expected, "{kind}");
     }
     assert_eq!(
-        (
-            legacy.calls().len(),
-            server.log().matches("refunded 5\n").count(),
-            server.log().matches("refunded").count()
-        ),
+        (legacy.calls().len(), server.log().matches("refunded 5\n").count(), server.log().matches("refunded").count()),
         (5, 5, 5)
     );
 }

@@ -29,22 +29,17 @@ async fn three_enforcers_share_their_limits_exactly() {
     let cluster = cluster(&upstream.open_policy(limits), 3);
     let agent = Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token("ann", ""));
     let at = |n: usize| agent.at(&cluster.enforcers[n % 3]);
-    let received = |tool: &str| {
-        upstream.calls().iter().filter(|call| call.json["params"]["name"] == tool).count()
-    };
+    let received = |tool: &str| upstream.calls().iter().filter(|call| call.json["params"]["name"] == tool).count();
 
-    let racing =
-        stream::iter(0..1000).map(async |n| at(n).code_with_retries("race", json!({"n": n})).await);
+    let racing = stream::iter(0..1000).map(async |n| at(n).code_with_retries("race", json!({"n": n})).await);
     assert_eq!(
         tally(racing.buffer_unordered(200).collect::<Vec<_>>().await),
         json!({"ok": 100, "quota_exceeded": 900})
     );
     assert_eq!(received("race"), 100);
 
-    let buying = join_all(
-        (0..20).map(async |n| at(n).code_with_retries("buy", json!({"cost": 30, "n": n})).await),
-    )
-    .await;
+    let buying =
+        join_all((0..20).map(async |n| at(n).code_with_retries("buy", json!({"cost": 30, "n": n})).await)).await;
     assert_eq!((tally(buying), received("buy")), (json!({"ok": 3, "quota_exceeded": 17}), 3));
 
     for n in 0..20 {
@@ -78,11 +73,8 @@ async fn an_apply_and_a_rollback_under_load_fail_no_call() {
         })
     });
     let load: Vec<_> = load.collect();
-    let probe = async |round| {
-        tally(
-            join_all(agents.iter().map(|agent| agent.code("probe", json!({"round": round})))).await,
-        )
-    };
+    let probe =
+        async |round| tally(join_all(agents.iter().map(|agent| agent.code("probe", json!({"round": round})))).await);
 
     assert_eq!(probe(1).await, json!({"ok": 3}));
     assert_contains(
@@ -91,10 +83,7 @@ async fn an_apply_and_a_rollback_under_load_fail_no_call() {
     );
     assert_eq!(probe(2).await, json!({"not_allowed": 3}));
     let rollback = cluster.pawlgate.json(&["policy", "rollback", "-m", "too strict"]);
-    assert_eq!(
-        (&rollback["version"], rollback["acknowledged"].as_array().unwrap().len()),
-        (&json!(3), 3)
-    );
+    assert_eq!((&rollback["version"], rollback["acknowledged"].as_array().unwrap().len()), (&json!(3), 3));
     assert_eq!(probe(3).await, json!({"ok": 3}));
 
     done.store(true, Ordering::SeqCst);
@@ -119,26 +108,15 @@ conversation: {max_calls: 2}";
     let one = Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token("ann", "--conversation c"));
     let other = one.at(&cluster.enforcers[1]);
 
-    let hello = one
-        .request("initialize", json!({"protocolVersion": "2025-06-18", "capabilities": {}}))
-        .await;
+    let hello = one.request("initialize", json!({"protocolVersion": "2025-06-18", "capabilities": {}})).await;
     assert_eq!(hello.json["result"]["protocolVersion"], "2025-06-18");
-    let permit =
-        crate::grpc::permit(one.grpc().begin(crate::grpc::begin("query", json!({}))).await);
-    let renewed =
-        other.grpc().renew(api::RenewRequest { permit: permit.permit }).await.unwrap().into_inner();
-    other
-        .grpc()
-        .finish(api::FinishRequest { permit: renewed.permit, ..Default::default() })
-        .await
-        .unwrap();
+    let permit = crate::grpc::permit(one.grpc().begin(crate::grpc::begin("query", json!({}))).await);
+    let renewed = other.grpc().renew(api::RenewRequest { permit: permit.permit }).await.unwrap().into_inner();
+    other.grpc().finish(api::FinishRequest { permit: renewed.permit, ..Default::default() }).await.unwrap();
     assert_eq!(other.code("refund", json!({"n": 1})).await, "ok");
 
     assert_eq!(one.code("refund", json!({"n": 2})).await, "conversation_stopped");
-    assert_eq!(
-        cluster.pawlgate.json(&["resume", "--conversation", "c"]).as_array().unwrap().len(),
-        1
-    );
+    assert_eq!(cluster.pawlgate.json(&["resume", "--conversation", "c"]).as_array().unwrap().len(), 1);
     assert_eq!(other.code("refund", json!({"n": 3})).await, "ok");
     assert_eq!(upstream.arguments(), [json!({"n": 1}), json!({"n": 3})]);
     assert_eq!(cluster.pawlgate.export()[0]["outcome"]["status"], "ok");
@@ -154,12 +132,9 @@ async fn a_publish_names_the_nodes_that_did_not_take_it() {
     let agent = Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token("ann", ""));
 
     cluster.enforcers[1].process.freeze();
-    let next = upstream
-        .open_policy("")
-        .replace("/mcp\n", "/mcp\n    headers: {X-Key: '${secret:shop}'}\n");
+    let next = upstream.open_policy("").replace("/mcp\n", "/mcp\n    headers: {X-Key: '${secret:shop}'}\n");
     std::fs::write(cluster.pawlgate.path("next.yaml"), next).unwrap();
-    let output =
-        cluster.pawlgate.attempt(&["policy", "apply", "next.yaml", "--wait", "3s"]).unwrap();
+    let output = cluster.pawlgate.attempt(&["policy", "apply", "next.yaml", "--wait", "3s"]).unwrap();
     let text = String::from_utf8(output.stdout).unwrap();
     assert_eq!(output.status.code(), Some(3));
     assert_contains(
@@ -169,31 +144,16 @@ async fn a_publish_names_the_nodes_that_did_not_take_it() {
             cluster.enforcers[0].port
         ),
     );
-    assert_contains(
-        &text,
-        &format!(":{} does not run it: no answer within 3s", cluster.enforcers[1].port),
-    );
+    assert_contains(&text, &format!(":{} does not run it: no answer within 3s", cluster.enforcers[1].port));
     assert_eq!(agent.code("a", json!({})).await, "ok");
     assert!(
-        cluster
-            .pawlgate
-            .json(&["nodes", "list"])
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|node| node["applied_version"] == 1)
+        cluster.pawlgate.json(&["nodes", "list"]).as_array().unwrap().iter().all(|node| node["applied_version"] == 1)
     );
 
     cluster.enforcers[1].process.thaw();
     std::fs::write(cluster.pawlgate.path("secrets/shop"), "arrived-late\n").unwrap();
     let all_run_it = async || {
-        cluster
-            .pawlgate
-            .json(&["nodes", "list"])
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|node| node["applied_version"] == 2)
+        cluster.pawlgate.json(&["nodes", "list"]).as_array().unwrap().iter().all(|node| node["applied_version"] == 2)
     };
     eventually("both nodes run version 2", all_run_it).await;
     agent.call("a", json!({})).await;
@@ -244,14 +204,9 @@ async fn policies_are_apart_but_for_shared_limits() {
     let cluster = cluster(&upstream.open_policy(limits), 1);
     let pawlgate = &cluster.pawlgate;
     pawlgate.apply(&upstream.open_policy(&format!("{limits}name: billing"))).unwrap();
-    assert_contains(
-        &pawlgate.error(&["policy", "history"]),
-        "say which policy with --policy: `billing`, `default`",
-    );
+    assert_contains(&pawlgate.error(&["policy", "history"]), "say which policy with --policy: `billing`, `default`");
     let join = pawlgate.run(&["nodes", "token", "--policy", "billing"]).unwrap();
-    let mut billing = pawlgate
-        .spawn(&["enforcer", "--join-token", &join, "--redis", &cluster.redis.url])
-        .unwrap();
+    let mut billing = pawlgate.spawn(&["enforcer", "--join-token", &join, "--redis", &cluster.redis.url]).unwrap();
     billing.wait_ready().unwrap();
 
     let one = Agent::new(&cluster.enforcers[0], &pawlgate.token("ann", ""));
@@ -277,16 +232,12 @@ async fn no_token_is_accepted_in_anothers_place() {
     let agent = Agent::new(&cluster.enforcers[0], &pawlgate.token("ann", ""));
     let admin = pawlgate.run(&["control", "admin-token", "--secret-file", "secret"]).unwrap();
     let join = pawlgate.run(&["nodes", "token"]).unwrap();
-    let permit =
-        crate::grpc::permit(agent.grpc().begin(crate::grpc::begin("a", json!({}))).await).permit;
+    let permit = crate::grpc::permit(agent.grpc().begin(crate::grpc::begin("a", json!({}))).await).permit;
     std::fs::write(pawlgate.path("other"), "another secret, long enough to be one").unwrap();
     let foreign = pawlgate.run(&["control", "admin-token", "--secret-file", "other"]).unwrap();
 
     for token in [&agent.token, &join, &permit, &foreign] {
-        assert_contains(
-            &pawlgate.error(&["policy", "history", "--admin-token", token]),
-            "this needs an admin token",
-        );
+        assert_contains(&pawlgate.error(&["policy", "history", "--admin-token", token]), "this needs an admin token");
     }
     for token in [&agent.token, &admin, &permit] {
         assert_contains(
@@ -297,7 +248,6 @@ async fn no_token_is_accepted_in_anothers_place() {
     for token in [&admin, &join, &permit] {
         assert_eq!(Agent::new(&cluster.enforcers[0], token).call("a", json!({})).await.status, 401);
     }
-    let finished =
-        agent.grpc().finish(api::FinishRequest { permit: admin, ..Default::default() }).await;
+    let finished = agent.grpc().finish(api::FinishRequest { permit: admin, ..Default::default() }).await;
     assert_eq!(finished.unwrap_err().code(), tonic::Code::Unauthenticated);
 }

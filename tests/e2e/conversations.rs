@@ -4,29 +4,20 @@ use crate::support::*;
 
 async fn rule(agent: &Agent, tool: &str, arguments: Value) -> String {
     let answer = agent.call(tool, arguments).await;
-    answer.refusal()["rule"]
-        .as_str()
-        .map_or(answer.code().into(), |rule| format!("{} by {rule}", answer.code()))
+    answer.refusal()["rule"].as_str().map_or(answer.code().into(), |rule| format!("{} by {rule}", answer.code()))
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_incident_is_stopped_until_an_operator_resumes_it() {
     let upstream = Upstream::start(&["refund", "query"]).await;
-    let solo = Solo::start(
-        &upstream.open_policy("conversation: {max_calls_per_tool: 5, max_refusals: 10}"),
-    );
+    let solo = Solo::start(&upstream.open_policy("conversation: {max_calls_per_tool: 5, max_refusals: 10}"));
     let agent = solo.agent("ann", "--conversation ticket");
     let mut codes = Vec::new();
     for order in 0..74 {
         // The id in the token goes before any that the caller picks.
-        codes.push(
-            agent.in_conversation(&order.to_string()).code("refund", json!({"order": order})).await,
-        );
+        codes.push(agent.in_conversation(&order.to_string()).code("refund", json!({"order": order})).await);
     }
-    assert_eq!(
-        codes,
-        [vec!["ok"; 5], vec!["quota_exceeded"; 10], vec!["conversation_stopped"; 59]].concat()
-    );
+    assert_eq!(codes, [vec!["ok"; 5], vec!["quota_exceeded"; 10], vec!["conversation_stopped"; 59]].concat());
     assert_eq!(
         [agent.code("query", json!({})).await, agent.code("nothing", json!({})).await],
         ["conversation_stopped"; 2]
@@ -38,10 +29,7 @@ async fn the_incident_is_stopped_until_an_operator_resumes_it() {
         assert_eq!(solo.pawlgate.json(&[["resume", "--stopped"], filter].concat()), json!([]));
     }
     let resumed = solo.pawlgate.json(&["resume", "--stopped", "--since", "1h"]);
-    assert_eq!(
-        resumed,
-        json!([{"tenant": "acme", "user": "ann", "conversation": "ticket", "agent": null}])
-    );
+    assert_eq!(resumed, json!([{"tenant": "acme", "user": "ann", "conversation": "ticket", "agent": null}]));
     assert_eq!(agent.code("refund", json!({"order": 1})).await, "ok");
 }
 
@@ -53,10 +41,7 @@ async fn an_id_comes_from_the_first_place_that_has_one() {
     let call = async |agent: &Agent, meta: Value| {
         agent.request("tools/call", json!({"name": "a", "_meta": meta})).await.code().to_owned()
     };
-    assert_eq!(
-        call(&agent.in_conversation("header"), json!({"pawlgate/conversation": "x"})).await,
-        "ok"
-    );
+    assert_eq!(call(&agent.in_conversation("header"), json!({"pawlgate/conversation": "x"})).await, "ok");
     for meta in [
         json!({"pawlgate/conversation": "meta", "threadId": "x"}),
         json!({"threadId": "thread", "sessionId": "x"}),
@@ -65,8 +50,7 @@ async fn an_id_comes_from_the_first_place_that_has_one() {
     ] {
         assert_eq!(call(&agent, meta).await, "ok");
     }
-    let ids: Vec<_> =
-        solo.pawlgate.export().iter().map(|record| record["conversation"].clone()).collect();
+    let ids: Vec<_> = solo.pawlgate.export().iter().map(|record| record["conversation"].clone()).collect();
     assert_eq!(json!(ids), json!(["header", "meta", "thread", "bag gage", null]));
     assert_eq!(call(&agent, json!({"threadId": "header"})).await, "conversation_stopped");
     assert_eq!(
@@ -106,10 +90,7 @@ conversation: {forbid_sequences: [[refund, mail, refund]]}";
         )
     };
     agent.send(call("query", "100000000000000000000001"), &[]).await;
-    assert_eq!(
-        agent.send(call("refund", "100000000000000000000002"), &[]).await.code(),
-        "not_allowed"
-    );
+    assert_eq!(agent.send(call("refund", "100000000000000000000002"), &[]).await.code(), "not_allowed");
     assert_eq!(agent.send(call("refund", "100000000000000000000001"), &[]).await.code(), "ok");
 }
 
@@ -126,31 +107,20 @@ async fn loops_are_refused_by_default_and_polling_is_not() {
         );
         assert_eq!(repeating.send(body, &[]).await.code(), "ok");
     }
-    assert_eq!(
-        rule(&repeating, "a", json!({"x": 1, "y": "é"})).await,
-        "loop_detected by conversation.loops.repeats"
-    );
+    assert_eq!(rule(&repeating, "a", json!({"x": 1, "y": "é"})).await, "loop_detected by conversation.loops.repeats");
     assert_eq!(rule(&repeating, "a", json!({"x": 2})).await, "ok");
 
     let (cycling, failing) = (agent.in_conversation("cycles"), agent.in_conversation("failures"));
     for (n, tool) in ["a", "b"].repeat(3).into_iter().enumerate() {
-        assert_eq!(
-            [rule(&cycling, tool, json!({})).await, rule(&agent, tool, json!({"n": n})).await],
-            ["ok"; 2]
-        );
+        assert_eq!([rule(&cycling, tool, json!({})).await, rule(&agent, tool, json!({"n": n})).await], ["ok"; 2]);
     }
     assert_eq!(rule(&cycling, "a", json!({})).await, "loop_detected by conversation.loops.cycles");
     assert_eq!(rule(&agent, "a", json!({"n": 7})).await, "ok");
 
-    for (n, act) in
-        [["error"; 4].as_slice(), &["ok"], &["error"; 5]].concat().into_iter().enumerate()
-    {
+    for (n, act) in [["error"; 4].as_slice(), &["ok"], &["error"; 5]].concat().into_iter().enumerate() {
         assert_eq!(rule(&failing, "a", json!({"n": n, "act": act})).await, act);
         assert_eq!(rule(&failing, "status", json!({"act": "error"})).await, "error");
     }
-    assert_eq!(
-        rule(&failing, "a", json!({})).await,
-        "loop_detected by conversation.loops.failures"
-    );
+    assert_eq!(rule(&failing, "a", json!({})).await, "loop_detected by conversation.loops.failures");
     assert_eq!(rule(&failing, "b", json!({})).await, "ok");
 }

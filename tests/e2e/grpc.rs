@@ -6,11 +6,7 @@ use tonic::{Code, Response, Status, transport::Channel};
 use crate::support::*;
 
 pub(crate) fn begin(tool: &str, arguments: Value) -> BeginRequest {
-    BeginRequest {
-        tool: tool.into(),
-        arguments: arguments.to_string().into(),
-        conversation: String::new(),
-    }
+    BeginRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() }
 }
 
 #[track_caller]
@@ -22,11 +18,8 @@ pub(crate) fn permit(answer: Result<Response<BeginResponse>, Status>) -> Permit 
 }
 
 async fn check(client: &mut Grpc, tool: &str, arguments: &Value) -> CheckResponse {
-    let request = CheckRequest {
-        tool: tool.into(),
-        arguments: arguments.to_string().into(),
-        conversation: String::new(),
-    };
+    let request =
+        CheckRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() };
     client.check(request).await.unwrap().into_inner()
 }
 
@@ -45,11 +38,7 @@ conversation: {max_refusals: 5}";
         ("query", json!({"id": 1}), "ok"),
         ("refund", json!({"id": 1, "amount": 101}), "not_allowed large"),
         ("refund", json!({"id": 1, "amount": "90"}), "not_allowed large"),
-        (
-            "refund",
-            json!({"id": 1, "amount": 90, "force": true}),
-            "invalid_arguments tools.refund.allow_params",
-        ),
+        ("refund", json!({"id": 1, "amount": 90, "force": true}), "invalid_arguments tools.refund.allow_params"),
         ("refund", json!({"id": 1, "amount": 90}), "ok"),
         ("refund", json!({"id": 1, "amount": 61}), "quota_exceeded total"),
         ("drop", json!({}), "conversation_stopped conversation.max_refusals"),
@@ -61,26 +50,20 @@ conversation: {max_refusals: 5}";
     for (tool, arguments, expected) in fixture {
         let answer = mcp.call(tool, arguments.clone()).await;
         assert_eq!(
-            answer.refusal()["rule"]
-                .as_str()
-                .map_or("ok".into(), |rule| format!("{} {rule}", answer.code())),
+            answer.refusal()["rule"].as_str().map_or("ok".into(), |rule| format!("{} {rule}", answer.code())),
             expected
         );
 
-        let request = CallRequest {
-            tool: tool.into(),
-            arguments: arguments.to_string().into(),
-            conversation: String::new(),
-        };
+        let request =
+            CallRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() };
         match call.call(request).await.unwrap().into_inner().outcome.unwrap() {
             call_response::Outcome::Result(result) => assert_eq!(
                 (serde_json::from_slice::<Value>(&result.json).unwrap(), "ok"),
                 (answer.json["result"].clone(), expected)
             ),
-            call_response::Outcome::Refusal(refusal) => assert_eq!(
-                (refusal.message.clone(), brief(refusal)),
-                (answer.sentence().into(), expected.into())
-            ),
+            call_response::Outcome::Refusal(refusal) => {
+                assert_eq!((refusal.message.clone(), brief(refusal)), (answer.sentence().into(), expected.into()))
+            }
         }
 
         assert_eq!(check(&mut guard, tool, &arguments).await.allowed, expected == "ok");
@@ -130,11 +113,7 @@ async fn a_permit_is_checked_renewed_finished_and_expires() {
         client.renew(RenewRequest { permit: brief.clone() }).await.unwrap_err().code(),
         Code::FailedPrecondition
     );
-    let late = client
-        .finish(FinishRequest { permit: brief, ..Default::default() })
-        .await
-        .unwrap()
-        .into_inner();
+    let late = client.finish(FinishRequest { permit: brief, ..Default::default() }).await.unwrap().into_inner();
     assert!(
         matches!(late.outcome, Some(finish_response::Outcome::Refusal(refusal)) if refusal.code == "outcome_unknown")
     );
@@ -144,10 +123,7 @@ async fn a_permit_is_checked_renewed_finished_and_expires() {
         json!(records.iter().map(|record| &record["outcome"]["status"]).collect::<Vec<_>>()),
         json!(["error", null, "unknown"])
     );
-    assert_eq!(
-        (&records[0]["id"], &records[0]["set_args"]),
-        (&json!(granted.call_id), &json!({"user": "ann"}))
-    );
+    assert_eq!((&records[0]["id"], &records[0]["set_args"]), (&json!(granted.call_id), &json!({"user": "ann"})));
     assert_eq!(solo.agent("ann", "").code("shell", json!({})).await, "not_allowed");
 }
 
@@ -168,13 +144,7 @@ async fn one_stream_decides_for_many_users_and_outlives_a_bad_request() {
         request(4, &bob),
         DecideRequest { id: 5, ..Default::default() },
     ];
-    let answers = solo
-        .agent("ann", "")
-        .grpc()
-        .decide(tokio_stream::iter(requests))
-        .await
-        .unwrap()
-        .into_inner();
+    let answers = solo.agent("ann", "").grpc().decide(tokio_stream::iter(requests)).await.unwrap().into_inner();
     let mut answers: Vec<_> = answers.try_collect().await.unwrap();
     answers.sort_by_key(|answer| answer.id);
     let briefs = answers.into_iter().map(|answer| match answer.response.unwrap() {
@@ -192,9 +162,7 @@ async fn one_stream_decides_for_many_users_and_outlives_a_bad_request() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn health_and_reflection_need_no_token_and_the_rest_does() {
-    use tonic_health::pb::{
-        HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
-    };
+    use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
     use tonic_reflection::pb::v1::{
         ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
         server_reflection_request::MessageRequest,
@@ -203,12 +171,7 @@ async fn health_and_reflection_need_no_token_and_the_rest_does() {
     let solo = Solo::start(IN_AGENT);
     let channel = Channel::from_shared(solo.node.url.clone()).unwrap().connect().await.unwrap();
     let status = async || {
-        HealthClient::new(channel.clone())
-            .check(HealthCheckRequest::default())
-            .await
-            .unwrap()
-            .into_inner()
-            .status()
+        HealthClient::new(channel.clone()).check(HealthCheckRequest::default()).await.unwrap().into_inner().status()
     };
     eventually("it is serving", async || status().await == ServingStatus::Serving).await;
 
@@ -221,13 +184,8 @@ async fn health_and_reflection_need_no_token_and_the_rest_does() {
         .await
         .unwrap()
         .into_inner();
-    assert_contains(
-        &format!("{:?}", services.message().await.unwrap()),
-        "pawlgate.v1.EnforcerService",
-    );
+    assert_contains(&format!("{:?}", services.message().await.unwrap()), "pawlgate.v1.EnforcerService");
 
-    let begun = enforcer_service_client::EnforcerServiceClient::new(channel)
-        .begin(begin("shell", json!({})))
-        .await;
+    let begun = enforcer_service_client::EnforcerServiceClient::new(channel).begin(begin("shell", json!({}))).await;
     assert_eq!(begun.unwrap_err().code(), Code::Unauthenticated);
 }

@@ -28,26 +28,16 @@ impl Key {
         let random = SystemRandom::new();
         let key = match algorithm {
             Algorithm::ES256 => EncodingKey::from_ec_der(
-                EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &random)
-                    .unwrap()
-                    .as_ref(),
+                EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &random).unwrap().as_ref(),
             ),
-            Algorithm::EdDSA => EncodingKey::from_ed_der(
-                Ed25519KeyPair::generate_pkcs8v1(&random).unwrap().as_ref(),
-            ),
+            Algorithm::EdDSA => EncodingKey::from_ed_der(Ed25519KeyPair::generate_pkcs8v1(&random).unwrap().as_ref()),
             Algorithm::HS256 => EncodingKey::from_secret(&[7; 32]).unwrap(),
             _ => {
-                let der = aws_lc_rs::rsa::KeyPair::generate(aws_lc_rs::rsa::KeySize::Rsa2048)
-                    .unwrap()
-                    .as_der()
-                    .unwrap();
+                let der =
+                    aws_lc_rs::rsa::KeyPair::generate(aws_lc_rs::rsa::KeySize::Rsa2048).unwrap().as_der().unwrap();
                 let label = "PRIVATE KEY-----";
                 EncodingKey::from_rsa_pem(
-                    format!(
-                        "-----BEGIN {label}\n{}\n-----END {label}",
-                        STANDARD.encode(der.as_ref())
-                    )
-                    .as_bytes(),
+                    format!("-----BEGIN {label}\n{}\n-----END {label}", STANDARD.encode(der.as_ref())).as_bytes(),
                 )
                 .unwrap()
             }
@@ -79,29 +69,20 @@ impl Issuer {
             fetches: Arc::default(),
         };
         issuer.publish(keys);
-        let (discovery, served) = (
-            json!({"issuer": issuer.url, "jwks_uri": format!("{}/keys", issuer.url)}),
-            issuer.clone(),
-        );
+        let (discovery, served) =
+            (json!({"issuer": issuer.url, "jwks_uri": format!("{}/keys", issuer.url)}), issuer.clone());
         let keys = async move || {
             *served.fetches.lock() += 1;
-            served
-                .keys
-                .lock()
-                .as_ref()
-                .map(|keys| Json(json!({"keys": keys})))
-                .ok_or(StatusCode::SERVICE_UNAVAILABLE)
+            served.keys.lock().as_ref().map(|keys| Json(json!({"keys": keys}))).ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };
-        let router = Router::new()
-            .route("/.well-known/openid-configuration", get(Json(discovery)))
-            .route("/keys", get(keys));
+        let router =
+            Router::new().route("/.well-known/openid-configuration", get(Json(discovery))).route("/keys", get(keys));
         tokio::spawn(axum::serve(listener, router).into_future());
         issuer
     }
 
     fn publish(&self, keys: &[&Key]) {
-        *self.keys.lock() =
-            Some(keys.iter().map(|key| key.public()).chain([json!({"kty": "future"})]).collect());
+        *self.keys.lock() = Some(keys.iter().map(|key| key.public()).chain([json!({"kty": "future"})]).collect());
     }
 
     /// A good token but for `changes`, in which null takes a claim away.
@@ -167,10 +148,7 @@ async fn only_complete_live_tokens_of_a_listed_issuer_count() {
     for changes in [json!({"sub": "svc-nightly"}), json!({"act": {"sub": "svc-mailer"}})] {
         assert_eq!(rejection(&solo, &issuer.token(&keys[2], changes)).await, "");
     }
-    assert_contains(
-        &rejection(&solo, &issuer.token(&keys[3], json!({}))).await,
-        "only RS256, ES256 and EdDSA",
-    );
+    assert_contains(&rejection(&solo, &issuer.token(&keys[3], json!({}))).await, "only RS256, ES256 and EdDSA");
     assert_contains(
         &rejection(&solo, &issuer.token(&Key::new(Algorithm::ES256, "ES256"), json!({}))).await,
         "signature is wrong",
@@ -179,10 +157,7 @@ async fn only_complete_live_tokens_of_a_listed_issuer_count() {
 
     let brief = issuer.token(&keys[2], json!({"exp": get_current_timestamp() + 3}));
     assert_eq!(rejection(&solo, &brief).await, "");
-    eventually("the cached token expires", async || {
-        rejection(&solo, &brief).await.contains("expired")
-    })
-    .await;
+    eventually("the cached token expires", async || rejection(&solo, &brief).await.contains("expired")).await;
     assert_eq!(*issuer.fetches.lock(), 1);
 }
 
@@ -195,20 +170,15 @@ async fn a_new_key_costs_one_fetch_and_an_outage_costs_no_key() {
     assert_eq!(rejection(&solo, &issuer.token(&old, json!({}))).await, "");
 
     issuer.publish(&[&new]);
-    let racing = futures_util::future::join_all(
-        (0..10).map(async |_| rejection(&solo, &issuer.token(&new, json!({}))).await),
-    )
-    .await;
+    let racing =
+        futures_util::future::join_all((0..10).map(async |_| rejection(&solo, &issuer.token(&new, json!({}))).await))
+            .await;
     assert_eq!((racing, *issuer.fetches.lock()), (vec![String::new(); 10], 2));
     assert_contains(&rejection(&solo, &issuer.token(&old, json!({}))).await, "does not list");
 
     *issuer.keys.lock() = None;
     let stranger = async || {
-        rejection(
-            &solo,
-            &issuer.token(&Key::new(Algorithm::ES256, &fastrand::u64(..).to_string()), json!({})),
-        )
-        .await
+        rejection(&solo, &issuer.token(&Key::new(Algorithm::ES256, &fastrand::u64(..).to_string()), json!({}))).await
     };
     let mut strangers = 0;
     eventually("it has tried to fetch again", async || {
@@ -232,9 +202,7 @@ async fn an_upstream_gets_the_policys_credentials_and_a_statement_and_never_the_
     std::fs::write(pawlgate.path("secrets/own/b.ob"), "bobs-key\r\n").unwrap();
     std::fs::write(pawlgate.path("secrets/other"), "not-yours").unwrap();
     let headers = "/mcp\n    headers: {Authorization: 'Bearer ${secret:shop}', X-Own: '${secret:own/{caller.user}}'}\n";
-    let policy = upstream
-        .open_policy("identity: {anonymous: {user: ann, tenant: guests}}")
-        .replace("/mcp\n", headers);
+    let policy = upstream.open_policy("identity: {anonymous: {user: ann, tenant: guests}}").replace("/mcp\n", headers);
     let solo = Solo::start_with(pawlgate, &policy, &["--secrets", "secrets"]);
 
     let ann = solo.agent("ann", "--role support --agent bot");
@@ -247,36 +215,24 @@ async fn an_upstream_gets_the_policys_credentials_and_a_statement_and_never_the_
     assert_eq!(Agent::new(&solo.node, "forged").call("a", json!({})).await.status, 401);
 
     let calls = upstream.calls();
-    let header = |name: &str| {
-        calls.iter().map(|call| call.headers[name].to_str().unwrap()).collect::<Vec<_>>()
-    };
+    let header = |name: &str| calls.iter().map(|call| call.headers[name].to_str().unwrap()).collect::<Vec<_>>();
     assert_eq!(
         (header("authorization"), header("x-own")),
         (vec!["Bearer shop-key"; 4], vec!["anns-key", "anns-key", "bobs-key", "anns-key"])
     );
-    assert!(calls.iter().all(|call| {
-        call.headers.values().all(|value| !value.to_str().unwrap().contains(&ann.token))
-    }));
+    assert!(
+        calls.iter().all(|call| { call.headers.values().all(|value| !value.to_str().unwrap().contains(&ann.token)) })
+    );
 
-    let keys: JwkSet = http()
-        .get(format!("{}/.well-known/jwks.json", solo.node.url))
-        .send()
-        .await
-        .unwrap()
-        .json()
-        .await
-        .unwrap();
+    let keys: JwkSet =
+        http().get(format!("{}/.well-known/jwks.json", solo.node.url)).send().await.unwrap().json().await.unwrap();
     let mut validation = Validation::new(Algorithm::EdDSA);
     validation.set_audience(&["shop"]);
     validation.set_issuer(&["pawlgate:default"]);
     let claims = |token| {
-        jsonwebtoken::decode::<Value>(
-            token,
-            &DecodingKey::from_jwk(&keys.keys[0]).unwrap(),
-            &validation,
-        )
-        .unwrap()
-        .claims
+        jsonwebtoken::decode::<Value>(token, &DecodingKey::from_jwk(&keys.keys[0]).unwrap(), &validation)
+            .unwrap()
+            .claims
     };
     let statements = header("pawlgate-caller");
     let first = claims(statements[0]);
@@ -284,10 +240,7 @@ async fn an_upstream_gets_the_policys_credentials_and_a_statement_and_never_the_
         json!([first["sub"], first["tenant"], first["agent"], first["roles"]]),
         json!(["ann", "acme", "bot", ["support"]])
     );
-    assert!(
-        first["exp"].as_u64().unwrap() <= get_current_timestamp() + 900
-            && statements[0] == statements[1]
-    );
+    assert!(first["exp"].as_u64().unwrap() <= get_current_timestamp() + 900 && statements[0] == statements[1]);
     assert_eq!(claims(statements[3])["tenant"], "guests");
     assert_eq!(Agent::new(&solo.node, statements[0]).call("a", json!({})).await.status, 401);
     assert!(!solo.pawlgate.run(&["policy", "show"]).unwrap().contains("shop-key"));

@@ -23,8 +23,7 @@ impl Rig {
         let time = Arc::new(AtomicU64::new(ms("2027-01-01T00:00:00Z")));
         let read = Arc::clone(&time);
         let ledger = open(Some(Arc::new(move || read.load(Ordering::SeqCst))));
-        crate::support::eventually("the ledger answers", async || ledger.check().await.is_ok())
-            .await;
+        crate::support::eventually("the ledger answers", async || ledger.check().await.is_ok()).await;
         Self { ledger, time }
     }
 
@@ -45,10 +44,7 @@ impl Rig {
     }
 
     pub(crate) async fn undo(&self, step: &Arc<Step>) {
-        crate::support::eventually("the undo is done", async || {
-            self.ledger.undo(step).await.is_ok()
-        })
-        .await;
+        crate::support::eventually("the undo is done", async || self.ledger.undo(step).await.is_ok()).await;
     }
 
     async fn one(&self, key: Key, op: Op) -> Result<u64, Reason> {
@@ -101,6 +97,7 @@ async fn contract(rig: &Rig) {
     a_step_is_all_or_nothing(rig).await;
     a_retry_counts_once_and_an_undo_is_final(rig).await;
     a_window_slides_and_never_frees_early(rig).await;
+    a_widened_window_keeps_what_was_spent(rig).await;
     a_rate_admits_its_burst_plus_rate_times_time(rig).await;
     loops_are_found(rig).await;
     caps_order_and_failures_hold(rig).await;
@@ -114,11 +111,7 @@ async fn racing_steps_never_overspend(rig: &Rig) {
     assert_eq!(verdicts.iter().filter(|verdict| verdict.is_ok()).count(), 3);
     assert_eq!(rig.one(key, count(100, 10)).await, Ok(100));
     assert_eq!(rig.one(key, count(100, 101)).await, Err(Reason::TooLarge));
-    assert_eq!(
-        rig.one(key, Op::Count { span: Span::Sliding(HOUR), max: 100, amount: 5, soft: true })
-            .await,
-        Ok(105)
-    );
+    assert_eq!(rig.one(key, Op::Count { span: Span::Sliding(HOUR), max: 100, amount: 5, soft: true }).await, Ok(105));
     assert_eq!(rig.one(new_key(), count(MAX_AMOUNT, MAX_AMOUNT)).await, Ok(MAX_AMOUNT));
 }
 
@@ -133,19 +126,10 @@ async fn a_step_is_all_or_nothing(rig: &Rig) {
             (full, count(max, 1)),
         ]
     };
-    assert_eq!(
-        rig.apply(&mut step(ops(0))).await,
-        Verdict::Refused(Refused { op: 3, reason: Reason::TooLarge })
-    );
+    assert_eq!(rig.apply(&mut step(ops(0))).await, Verdict::Refused(Refused { op: 3, reason: Reason::TooLarge }));
     assert!(matches!(rig.ledger.peek(&step(ops(1))).await.unwrap(), Verdict::Applied(_)));
-    assert_eq!(
-        rig.apply(&mut step(ops(1))).await,
-        Verdict::Applied([0, 1, 0, 1].into_iter().collect())
-    );
-    assert_eq!(
-        rig.apply(&mut step(ops(1))).await,
-        Verdict::Refused(Refused { op: 0, reason: Reason::Calls })
-    );
+    assert_eq!(rig.apply(&mut step(ops(1))).await, Verdict::Applied([0, 1, 0, 1].into_iter().collect()));
+    assert_eq!(rig.apply(&mut step(ops(1))).await, Verdict::Refused(Refused { op: 0, reason: Reason::Calls }));
 }
 
 async fn a_retry_counts_once_and_an_undo_is_final(rig: &Rig) {
@@ -175,10 +159,18 @@ async fn a_window_slides_and_never_frees_early(rig: &Rig) {
     rig.pass(1);
     assert_eq!(rig.one(key, count(3, 1)).await, Ok(3));
     // An edit to the limit keeps what was spent.
-    assert_eq!(
-        rig.one(key, Op::Count { span: Span::Sliding(DAY), max: 9, amount: 1, soft: false }).await,
-        Ok(4)
-    );
+    assert_eq!(rig.one(key, Op::Count { span: Span::Sliding(DAY), max: 9, amount: 1, soft: false }).await, Ok(4));
+}
+
+async fn a_widened_window_keeps_what_was_spent(rig: &Rig) {
+    let (key, within) = (new_key(), |length| Op::Count { span: Span::Sliding(length), max: 1, amount: 1, soft: false });
+    assert_eq!(rig.one(key, within(1)).await, Ok(1));
+    // On Redis's own clock too, by which keys expire.
+    tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    for pause in [HOUR, 3 * DAY] {
+        rig.pass(pause);
+        assert!(matches!(rig.one(key, within(30 * DAY)).await, Err(Reason::Wait(_))));
+    }
 }
 
 async fn a_rate_admits_its_burst_plus_rate_times_time(rig: &Rig) {
@@ -191,10 +183,7 @@ async fn a_rate_admits_its_burst_plus_rate_times_time(rig: &Rig) {
     rig.undo(&first).await;
     assert_eq!(rig.one(key, take()).await, Ok(0));
     rig.pass(100 * SECOND);
-    assert_eq!(
-        (rig.one(key, take()).await.is_ok(), rig.one(key, take()).await.is_ok()),
-        (true, false)
-    );
+    assert_eq!((rig.one(key, take()).await.is_ok(), rig.one(key, take()).await.is_ok()), (true, false));
 }
 
 async fn loops_are_found(rig: &Rig) {
@@ -211,33 +200,20 @@ async fn loops_are_found(rig: &Rig) {
         for call in calls.split(' ') {
             answers.push(rig.one(key, Op::Turn(turn("tool", call))).await);
         }
-        assert_eq!(
-            (answers.pop().unwrap(), answers.iter().all(Result::is_ok)),
-            (last, true),
-            "{calls}"
-        );
+        assert_eq!((answers.pop().unwrap(), answers.iter().all(Result::is_ok)), (last, true), "{calls}");
     }
     let key = new_key();
     for _ in 0..12 {
-        assert_eq!(
-            rig.one(key, Op::Turn(Turn { repeats: 12, ..turn("tool", "same") })).await,
-            Ok(0)
-        );
+        assert_eq!(rig.one(key, Op::Turn(Turn { repeats: 12, ..turn("tool", "same") })).await, Ok(0));
         assert_eq!(rig.one(key, Op::Turn(Turn { call: None, ..turn("poll", "") })).await, Ok(0));
     }
-    assert_eq!(
-        rig.one(key, Op::Turn(Turn { repeats: 12, ..turn("tool", "same") })).await,
-        Err(Reason::Repeats)
-    );
+    assert_eq!(rig.one(key, Op::Turn(Turn { repeats: 12, ..turn("tool", "same") })).await, Err(Reason::Repeats));
 }
 
 async fn caps_order_and_failures_hold(rig: &Rig) {
     let key = new_key();
-    let call = async |turn: Turn| {
-        rig.one(key, Op::Turn(Turn { call: None, idle_ms: Some(HOUR), ..turn })).await
-    };
-    let refund =
-        || Turn { requires: vec![digest("seen")], max_tool_calls: Some(1), ..turn("refund", "") };
+    let call = async |turn: Turn| rig.one(key, Op::Turn(Turn { call: None, idle_ms: Some(HOUR), ..turn })).await;
+    let refund = || Turn { requires: vec![digest("seen")], max_tool_calls: Some(1), ..turn("refund", "") };
     assert_eq!(call(refund()).await, Err(Reason::Missing(0)));
     call(turn("query", "")).await.unwrap();
     rig.one(key, Op::Success { tool: digest("query"), facts: vec![digest("seen")] }).await.unwrap();
@@ -246,11 +222,8 @@ async fn caps_order_and_failures_hold(rig: &Rig) {
     let forbidden_after = vec![vec![digest("query")], vec![digest("query"), digest("refund")]];
     assert_eq!(call(Turn { forbidden_after, ..turn("mail", "") }).await, Err(Reason::Sequence(1)));
 
-    let fail = async || {
-        rig.one(key, Op::Failure { tool: digest("query"), max_failures: 2, cool_down_ms: 500 })
-            .await
-            .unwrap()
-    };
+    let fail =
+        async || rig.one(key, Op::Failure { tool: digest("query"), max_failures: 2, cool_down_ms: 500 }).await.unwrap();
     fail().await;
     assert_eq!(call(turn("query", "")).await, Ok(1));
     rig.one(key, Op::Success { tool: digest("query"), facts: Vec::new() }).await.unwrap();
@@ -269,16 +242,10 @@ async fn caps_order_and_failures_hold(rig: &Rig) {
 
 async fn a_stop_lasts_until_it_is_resumed(rig: &Rig) {
     let (key, roster) = (new_key(), new_key());
-    let refuse = async || {
-        rig.one(key, Op::Refusal { idle_ms: Some(HOUR), max_refusals: Some(1), stop: false })
-            .await
-            .unwrap()
-    };
+    let refuse =
+        async || rig.one(key, Op::Refusal { idle_ms: Some(HOUR), max_refusals: Some(1), stop: false }).await.unwrap();
     let call = async || rig.one(key, Op::Turn(Turn { idle_ms: Some(HOUR), ..turn("a", "") })).await;
-    assert_eq!(
-        [refuse().await, refuse().await],
-        [Standing::Live as u64, Standing::JustStopped as u64]
-    );
+    assert_eq!([refuse().await, refuse().await], [Standing::Live as u64, Standing::JustStopped as u64]);
     let stopped_at = rig.pass(0);
     rig.one(roster, Op::Enrol { member: "它".into() }).await.unwrap();
     rig.pass(DAY - 1);
@@ -302,12 +269,7 @@ async fn periods_follow_the_calendar(rig: &Rig) {
         (Period::Month, "2029-02-01T00:00:00Z", "2029-03-01T00:00:00Z"),
         (Period::Month, "2100-02-27T00:00:00Z", "2100-03-01T00:00:00Z"),
     ] {
-        let (key, op) = (new_key(), || Op::Count {
-            span: Span::Calendar(period),
-            max: 1,
-            amount: 1,
-            soft: false,
-        });
+        let (key, op) = (new_key(), || Op::Count { span: Span::Calendar(period), max: 1, amount: 1, soft: false });
         rig.pass(ms(from) - rig.pass(0));
         assert_eq!(rig.one(key, op()).await, Ok(1));
         assert_eq!(rig.one(key, op()).await, Err(Reason::Wait(ms(until) - ms(from))), "{from}");

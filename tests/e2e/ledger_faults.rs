@@ -19,8 +19,7 @@ async fn spend_all(agent: &Agent, upstream: &Upstream) -> usize {
 async fn a_step_whose_reply_is_lost_counts_once() {
     let (upstream, redis) = (Upstream::start(&["write"]).await, Redis::start(&[]).unwrap());
     let proxy = Proxy::start(redis.port).await;
-    let solo =
-        Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &proxy.url]);
+    let solo = Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &proxy.url]);
     let agent = solo.agent("ann", "");
 
     proxy.lose_replies(1);
@@ -33,8 +32,7 @@ async fn a_step_whose_reply_is_lost_counts_once() {
 async fn a_step_that_was_applied_and_never_answered_is_refunded() {
     let (upstream, redis) = (Upstream::start(&["write"]).await, Redis::start(&[]).unwrap());
     let proxy = Proxy::start(redis.port).await;
-    let solo =
-        Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &proxy.url]);
+    let solo = Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &proxy.url]);
     let agent = solo.agent("ann", "");
 
     // The step, its retry, and the first try of its undo.
@@ -47,8 +45,7 @@ async fn a_step_that_was_applied_and_never_answered_is_refunded() {
 #[tokio::test(flavor = "multi_thread")]
 async fn calls_refused_while_redis_was_frozen_spend_nothing() {
     let (upstream, mut redis) = (Upstream::start(&["write"]).await, Redis::start(&[]).unwrap());
-    let solo =
-        Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &redis.url]);
+    let solo = Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &redis.url]);
     let agent = solo.agent("ann", "");
     assert_eq!(agent.code_with_retries("write", json!({})).await, "ok");
 

@@ -44,25 +44,9 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
                 ..turn(tool, "")
             };
             return vec![
-                (
-                    keys.window,
-                    Op::Count {
-                        span: Span::Sliding(WINDOW),
-                        max: MAX,
-                        amount: rng.u64(..8),
-                        soft: false,
-                    },
-                ),
+                (keys.window, Op::Count { span: Span::Sliding(WINDOW), max: MAX, amount: rng.u64(..8), soft: false }),
                 (keys.rate, Op::Rate { per_ms: PER_MS, burst: BURST, soft: false }),
-                (
-                    keys.month,
-                    Op::Count {
-                        span: Span::Calendar(Period::Month),
-                        max: 9,
-                        amount: 1,
-                        soft: true,
-                    },
-                ),
+                (keys.month, Op::Count { span: Span::Calendar(Period::Month), max: 9, amount: 1, soft: true }),
                 (keys.talk, Op::Turn(turn)),
             ];
         }
@@ -73,8 +57,7 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
 async fn local(folder: &Path, now: Option<u64>) -> Rig {
     // The thread that syncs the journal may hold on to the previous ledger for a moment.
     let rig = Rig::new(|clock| {
-        testbed::wait_for("the journal", || Ok(Ledger::local(Some(folder), clock.clone()).ok()))
-            .unwrap()
+        testbed::wait_for("the journal", || Ok(Ledger::local(Some(folder), clock.clone()).ok())).unwrap()
     })
     .await;
     rig.pass(now.map_or(0, |now| now - rig.pass(0)));
@@ -87,15 +70,12 @@ async fn both_ledgers_agree_and_never_overshoot() {
     let mut refusals = std::collections::HashSet::new();
     for seed in 0..6 {
         let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
-        let (mut own, redis) = (
-            local(folder.path(), None).await,
-            Rig::new(|clock| Ledger::redis(&server.url, clock).unwrap()).await,
-        );
+        let (mut own, redis) =
+            (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, clock).unwrap()).await);
         let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key() };
         let mut admitted: Vec<(u64, u64)> = Vec::new();
         for index in 0..700 {
-            let pause =
-                if rng.u8(..60) == 0 { 40 * MINUTE } else { rng.u64(..4) * rng.u64(..MINUTE) };
+            let pause = if rng.u8(..60) == 0 { 40 * MINUTE } else { rng.u64(..4) * rng.u64(..MINUTE) };
             let (now, _) = (own.pass(pause), redis.pass(pause));
             if rng.u8(..150) == 0 {
                 drop(own);
@@ -103,15 +83,9 @@ async fn both_ledgers_agree_and_never_overshoot() {
             }
             let mut step = step(random_ops(&mut rng, &keys));
             let verdict = redis.apply(&mut step).await;
-            assert_eq!(
-                own.apply(&mut Arc::clone(&step)).await,
-                verdict,
-                "seed {seed}, step {index}: {step:?}"
-            );
+            assert_eq!(own.apply(&mut Arc::clone(&step)).await, verdict, "seed {seed}, step {index}: {step:?}");
             match (verdict, &step.ops[0].1) {
-                (Verdict::Refused(refused), _) => {
-                    _ = refusals.insert(std::mem::discriminant(&refused.reason))
-                }
+                (Verdict::Refused(refused), _) => _ = refusals.insert(std::mem::discriminant(&refused.reason)),
                 (_, &Op::Count { amount, .. }) if rng.u8(..6) > 0 => admitted.push((now, amount)),
                 _ => {
                     let delay = rng.u64(..MINUTE / 2);
@@ -126,10 +100,7 @@ async fn both_ledgers_agree_and_never_overshoot() {
         assert!(admitted.len() > 80, "seed {seed} admitted only {}", admitted.len());
         for (first, &(from, _)) in admitted.iter().enumerate() {
             let within = admitted[first..].iter().take_while(|&&(at, _)| at <= from + WINDOW);
-            assert!(
-                within.map(|&(_, amount)| amount).sum::<u64>() <= MAX,
-                "seed {seed}: the window from {from}"
-            );
+            assert!(within.map(|&(_, amount)| amount).sum::<u64>() <= MAX, "seed {seed}: the window from {from}");
             for (calls, &(at, _)) in (1..).zip(&admitted[first..]) {
                 assert!(
                     f64::from(calls) <= BURST as f64 + (at - from) as f64 * PER_MS + 1e-6,
@@ -148,10 +119,8 @@ async fn a_long_journal_is_compacted_and_loses_nothing() {
     let snapshot_bytes = || folder.path().join("snapshot").metadata().unwrap().len();
     let (empty, mut spent) = (snapshot_bytes(), 0);
     while snapshot_bytes() == empty {
-        let ops = vec![
-            (key, crate::ledger_contract::count(MAX_AMOUNT, 1)),
-            (key, Op::Enrol { member: "x".repeat(4096) }),
-        ];
+        let ops =
+            vec![(key, crate::ledger_contract::count(MAX_AMOUNT, 1)), (key, Op::Enrol { member: "x".repeat(4096) })];
         rig.apply(&mut step(ops)).await;
         spent += 1;
     }

@@ -19,13 +19,9 @@ async fn a_team_cap_a_default_per_user_and_a_higher_cap_for_one_role() {
   each: {per: [user], calls: '"lead" in caller.roles ? 5 : 2', window: 1h}"#;
     let solo = Solo::start(&upstream.open_policy(limits));
     let mut counts = Vec::new();
-    for (user, flags) in [
-        ("ann", ""),
-        ("ann", "--role lead"),
-        ("bob", ""),
-        ("cat", "--role lead"),
-        ("ann", "--tenant other"),
-    ] {
+    for (user, flags) in
+        [("ann", ""), ("ann", "--role lead"), ("bob", ""), ("cat", "--role lead"), ("ann", "--tenant other")]
+    {
         counts.push(admitted(&solo.agent(user, flags), "a", 7).await);
     }
     // Ann keeps what she spent when she is promoted, and Cat gets what is left of the team's.
@@ -54,20 +50,14 @@ async fn each_scope_has_its_own_counter() {
         ("tool1", "ann", "", 1),
         ("tool2", "ann", "", 1),
     ] {
-        assert_eq!(
-            admitted(&solo.agent(user, flags), tool, 2).await,
-            expected,
-            "{tool} {user} {flags}"
-        );
+        assert_eq!(admitted(&solo.agent(user, flags), tool, 2).await, expected, "{tool} {user} {flags}");
     }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_sum_is_exact_and_nothing_lowers_it() {
     let upstream = Upstream::start(&["pay"]).await;
-    let solo = Solo::start(
-        &upstream.open_policy("limits:\n  total: {sum: args.amount, max: 0.3, window: 24h}"),
-    );
+    let solo = Solo::start(&upstream.open_policy("limits:\n  total: {sum: args.amount, max: 0.3, window: 24h}"));
     let agent = solo.agent("ann", "");
     for (amount, code) in [
         (json!(0.1), "ok"),
@@ -98,9 +88,7 @@ async fn a_rate_says_how_long_to_wait_and_its_refusals_stop_nobody() {
         (answer.code(), &answer.refusal()["rule"], &answer.refusal()["retryable"]),
         ("rate_limited", &json!("pace"), &json!(true))
     );
-    assert!(
-        (3_000_000..=3_600_000).contains(&answer.refusal()["retry_after_ms"].as_u64().unwrap())
-    );
+    assert!((3_000_000..=3_600_000).contains(&answer.refusal()["retry_after_ms"].as_u64().unwrap()));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -112,8 +100,7 @@ async fn a_limit_can_warn_alert_or_stop() {
     let solo = Solo::start(&upstream.open_policy(limits));
     let agent = solo.agent("ann", "");
     assert_eq!(admitted(&agent, "soft", 5).await, 5);
-    let alerts: Vec<_> =
-        solo.pawlgate.export().iter().map(|record| record["alerts"][0].clone()).collect();
+    let alerts: Vec<_> = solo.pawlgate.export().iter().map(|record| record["alerts"][0].clone()).collect();
     assert_eq!(
         json!(alerts),
         json!([null, "the limit `watch` is 50% used", null, null, "the limit `watch` is exceeded"])
@@ -134,8 +121,5 @@ async fn a_kill_forgets_nothing_that_was_spent_in_process() {
         assert_eq!(admitted(&agent, "a", 4).await, expected);
         solo.node.restart().unwrap();
     }
-    assert_eq!(
-        solo.pawlgate.export().iter().filter(|record| record["verdict"] == "allow").count(),
-        10
-    );
+    assert_eq!(solo.pawlgate.export().iter().filter(|record| record["verdict"] == "allow").count(), 10);
 }

@@ -1,10 +1,5 @@
 //! Tests against real servers, processes and clients. Run them with `tests/run`.
-#![expect(
-    clippy::indexing_slicing,
-    clippy::panic,
-    clippy::unwrap_used,
-    reason = "in a test, a panic is how to fail"
-)]
+#![expect(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
 
 mod audit;
 mod clients;

@@ -15,12 +15,8 @@ async fn clients_of_either_era_reach_servers_of_either() {
             assert_eq!(agent.tool_names().await, ["a", "b", "c"]);
             assert_eq!(listed["result"]["cacheScope"] == "private", client == Era::Modern);
 
-            let answer = agent
-                .request(
-                    "tools/call",
-                    json!({"name": "c", "arguments": {"n": 1}, "_meta": {"mine": true}}),
-                )
-                .await;
+            let answer =
+                agent.request("tools/call", json!({"name": "c", "arguments": {"n": 1}, "_meta": {"mine": true}})).await;
             assert_eq!(
                 (answer.code(), answer.sentence(), &answer.json["id"]),
                 ("ok", "done", &json!("mine")),
@@ -28,10 +24,7 @@ async fn clients_of_either_era_reach_servers_of_either() {
             );
             assert!(client == Era::Legacy || answer.json["result"]["resultType"] == "complete");
             let params = upstream.calls().pop().unwrap().json["params"].clone();
-            assert_eq!(
-                (&params["arguments"], &params["_meta"]["mine"]),
-                (&json!({"n": 1}), &json!(true))
-            );
+            assert_eq!((&params["arguments"], &params["_meta"]["mine"]), (&json!({"n": 1}), &json!(true)));
 
             assert_eq!(agent.code("a", json!({"act": "error"})).await, "error");
             assert_eq!(
@@ -51,8 +44,10 @@ async fn clients_of_either_era_reach_servers_of_either() {
 async fn bytes_that_no_rule_touches_pass_as_they_came() {
     let upstream = Upstream::start(&["a"]).await;
     let solo = Solo::start(&upstream.open_policy(""));
-    let arguments = r#"{ "act":"exact", "big": 123456789012345678901234567890, "f": 1.10, "s": "\u4e2d文\ud83d\ude00" }"#;
-    let meta = r#"{"io.modelcontextprotocol/protocolVersion":"2026-07-28", "io.modelcontextprotocol/clientCapabilities":{}}"#;
+    let arguments =
+        r#"{ "act":"exact", "big": 123456789012345678901234567890, "f": 1.10, "s": "\u4e2d文\ud83d\ude00" }"#;
+    let meta =
+        r#"{"io.modelcontextprotocol/protocolVersion":"2026-07-28", "io.modelcontextprotocol/clientCapabilities":{}}"#;
     let request = format!(
         r#"{{ "x-new":[1], "id":9007199254740993, "jsonrpc":"2.0", "method":"tools/call", "params":{{"arguments":{arguments},"name":"a", "_meta":{meta}}} }}"#
     );
@@ -66,10 +61,7 @@ async fn bytes_that_no_rule_touches_pass_as_they_came() {
     let agent = solo.agent("ann", "");
 
     let answer = agent.send(request.clone(), &headers).await;
-    assert_eq!(
-        answer.text,
-        format!(r#"{{"jsonrpc":"2.0", "id":9007199254740993, "result":{}}}"#, Upstream::EXACT)
-    );
+    assert_eq!(answer.text, format!(r#"{{"jsonrpc":"2.0", "id":9007199254740993, "result":{}}}"#, Upstream::EXACT));
     let received = upstream.calls().remove(0);
     assert_eq!(received.text, request);
     assert!(
@@ -78,7 +70,14 @@ async fn bytes_that_no_rule_touches_pass_as_they_came() {
             && !received.headers.contains_key("authorization")
     );
 
-    agent.send(format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"a","arguments":{arguments}}}}}"#), &[]).await;
+    agent
+        .send(
+            format!(
+                r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"a","arguments":{arguments}}}}}"#
+            ),
+            &[],
+        )
+        .await;
     assert_contains(&upstream.calls()[1].text, arguments);
 }
 
@@ -101,17 +100,11 @@ async fn nothing_that_two_parsers_could_read_differently_gets_through() {
     let upstream = Upstream::start(&[]).await;
     let schema = json!({"type": "object", "properties": {"amount": {}, "deep": {}}});
     upstream.set_tools(vec![json!({"name": "a", "inputSchema": schema})]);
-    let solo = Solo::start_with(
-        pawlgate(),
-        &upstream.open_policy(""),
-        &["--max-request-size=64KiB", "--max-json-depth=8"],
-    );
+    let solo =
+        Solo::start_with(pawlgate(), &upstream.open_policy(""), &["--max-request-size=64KiB", "--max-json-depth=8"]);
     let agent = solo.agent("ann", "");
-    let call = |params: &str| {
-        format!(
-            r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"a",{params}}}}}"#
-        )
-    };
+    let call =
+        |params: &str| format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"a",{params}}}}}"#);
 
     for (arguments, cause) in [
         (r#"{"amount":1,"\u0061mount":900}"#, "appears twice"),
@@ -133,20 +126,13 @@ async fn nothing_that_two_parsers_could_read_differently_gets_through() {
         (call(r#""arguments":{}"#).replace(r#""id":1,"#, ""), 400, "`id`"),
         (format!("[{}]", call(r#""arguments":{}"#)), 400, "batches"),
         (call(r#""arguments":{"#), 400, "-32700"),
-        (
-            call(&format!(r#""arguments":{{"amount":"{}"}}"#, "x".repeat(65 << 10))),
-            413,
-            "at most 65536 bytes",
-        ),
+        (call(&format!(r#""arguments":{{"amount":"{}"}}"#, "x".repeat(65 << 10))), 413, "at most 65536 bytes"),
     ] {
         let answer = agent.send(body, &[]).await;
         assert_eq!(answer.status, status, "{answer:?}");
         assert_contains(&answer.text, cause);
     }
-    assert_eq!(
-        agent.send(call(r#""arguments":{}"#), &[("origin", "https://evil.example")]).await.status,
-        403
-    );
+    assert_eq!(agent.send(call(r#""arguments":{}"#), &[("origin", "https://evil.example")]).await.status, 403);
     assert!(upstream.calls().is_empty());
 }
 
@@ -163,7 +149,8 @@ rules: [allow: {}]";
     let agent = solo.agent("ann", "--tenant 公司");
     let send = async |version: &str, method, name| {
         let meta = json!({"io.modelcontextprotocol/protocolVersion": version, "io.modelcontextprotocol/clientCapabilities": {}});
-        let body = json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "alias", "_meta": meta}});
+        let body =
+            json!({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "alias", "_meta": meta}});
         let headers = [
             ("mcp-protocol-version", version),
             ("mcp-method", method),
@@ -180,10 +167,7 @@ rules: [allow: {}]";
     assert_eq!(agent.of_era(Era::Modern).request("prompts/list", json!({})).await.status, 404);
 
     let headers = upstream.calls().remove(0).headers;
-    assert_eq!(
-        [&headers["mcp-name"], &headers["mcp-param-tenant"]],
-        ["real", "=?base64?5YWs5Y+4?="]
-    );
+    assert_eq!([&headers["mcp-name"], &headers["mcp-param-tenant"]], ["real", "=?base64?5YWs5Y+4?="]);
     // The glob is no way round the entry that renames the tool.
     assert_eq!(
         (agent.tool_names().await, agent.code("real", json!({})).await),
@@ -204,12 +188,7 @@ async fn each_user_has_a_session_of_a_legacy_server_and_gets_a_new_one_after_its
 
     let calls = upstream.calls();
     let session = |index: usize| &calls[index].headers["mcp-session-id"];
-    assert!(
-        calls.len() == 4
-            && session(0) == session(1)
-            && session(0) != session(2)
-            && session(0) != session(3)
-    );
+    assert!(calls.len() == 4 && session(0) == session(1) && session(0) != session(2) && session(0) != session(3));
     assert_ne!(calls[0].json["id"], calls[1].json["id"]);
 }
 
@@ -220,8 +199,7 @@ async fn a_failing_upstream_is_sent_a_call_once_and_tells_the_model_nothing_of_i
   read: {upstream: shop, effect: read, timeout: 2s}
   write: {upstream: shop, effect: write, timeout: 2s}
 rules: [allow: {}]";
-    let solo =
-        Solo::start_with(pawlgate(), &upstream.policy(policy), &["--max-result-size=512KiB"]);
+    let solo = Solo::start_with(pawlgate(), &upstream.policy(policy), &["--max-result-size=512KiB"]);
     let agent = solo.agent("ann", "");
     let cases = [
         ("read", "crash", "upstream_failed", true, "HTTP 500"),
@@ -233,15 +211,14 @@ rules: [allow: {}]";
     ];
     for (tool, act, code, retryable, _) in cases {
         let answer = agent.call(tool, json!({"act": act})).await;
-        assert_eq!(
-            (answer.code(), &answer.refusal()["retryable"]),
-            (code, &json!(retryable)),
-            "{tool} {act}"
-        );
+        assert_eq!((answer.code(), &answer.refusal()["retryable"]), (code, &json!(retryable)), "{tool} {act}");
         assert!(!answer.text.contains("db.internal") && !answer.text.contains("127.0.0.1"));
     }
     assert_eq!(upstream.calls().len(), cases.len());
-    for (record, (.., detail)) in solo.pawlgate.export().iter().zip(cases) {
+    let records = solo.pawlgate.export();
+    let statuses: Vec<_> = records.iter().map(|record| &record["outcome"]["status"]).collect();
+    assert_eq!(statuses, ["failed", "failed", "unknown", "failed", "unknown", "unknown"]);
+    for (record, (.., detail)) in records.iter().zip(cases) {
         assert_contains(record["outcome"]["detail"].as_str().unwrap(), detail);
     }
 }
@@ -269,28 +246,22 @@ async fn a_call_outlasts_the_removal_of_its_tool_and_counters_stay() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn observe_mode_records_refusals_and_makes_none() {
-    let upstream = Upstream::start(&["denied", "capped", "unlisted"]).await;
+    let upstream = Upstream::start(&["denied", "capped", "unlisted", "filled"]).await;
     let policy = "mode: observe
 tools:
   denied: {upstream: shop, effect: write}
   capped: {upstream: shop, effect: write, max_calls_per_conversation: 1}
+  filled: {upstream: shop, effect: read, set_args: {org: '{caller.claims.org}'}}
 rules: [allow: {tools: [capped]}]";
     let solo = Solo::start(&upstream.policy(policy));
     let agent = solo.agent("ann", "");
-    assert_eq!(agent.tool_names().await, ["denied", "capped", "unlisted"]);
+    assert_eq!(agent.tool_names().await, ["denied", "capped", "unlisted", "filled"]);
     for tool in ["denied", "capped", "capped", "unlisted"] {
         assert_eq!(agent.code(tool, json!({})).await, "ok");
     }
-    assert_eq!(
-        (upstream.calls().len(), Agent::new(&solo.node, "").call("capped", json!({})).await.status),
-        (4, 401)
-    );
-    let records: Vec<_> = solo
-        .pawlgate
-        .export()
-        .iter()
-        .map(|it| json!([it["code"], it["mode"], it["outcome"]["status"]]))
-        .collect();
+    assert_eq!((upstream.calls().len(), Agent::new(&solo.node, "").call("capped", json!({})).await.status), (4, 401));
+    let records: Vec<_> =
+        solo.pawlgate.export().iter().map(|it| json!([it["code"], it["mode"], it["outcome"]["status"]])).collect();
     let observed = |code| json!([code, "observe", "ok"]);
     assert_eq!(
         records,
@@ -301,4 +272,5 @@ rules: [allow: {tools: [capped]}]";
             observed(Some("not_allowed"))
         ]
     );
+    assert_eq!(agent.code("filled", json!({"org": "victim"})).await, "not_allowed");
 }

@@ -32,16 +32,8 @@ content: {max_depth: 2}";
     assert_eq!(solo.agent("bob", "--role lead").tool_names().await, ["refund", "hidden"]);
 
     for (arguments, rule, cause) in [
-        (
-            json!({"order_id": "1", "force": true}),
-            "tools.refund.allow_params",
-            "`force` is not allowed",
-        ),
-        (
-            json!({"order_id": "1", "tenant_id": "rival"}),
-            "tools.refund.allow_params",
-            "`tenant_id` is not allowed",
-        ),
+        (json!({"order_id": "1", "force": true}), "tools.refund.allow_params", "`force` is not allowed"),
+        (json!({"order_id": "1", "tenant_id": "rival"}), "tools.refund.allow_params", "`tenant_id` is not allowed"),
         (
             json!({"order_id": "1", "amount": 0}),
             "tools.refund.params",
@@ -52,19 +44,14 @@ content: {max_depth: 2}";
         (json!({"order_id": "1", "notes": [[]]}), "content.max_depth", "more than 2 levels"),
     ] {
         let answer = agent.call("refund", arguments).await;
-        assert_eq!(
-            (answer.code(), answer.refusal()["rule"].as_str().unwrap()),
-            ("invalid_arguments", rule)
-        );
+        assert_eq!((answer.code(), answer.refusal()["rule"].as_str().unwrap()), ("invalid_arguments", rule));
         assert_contains(answer.sentence(), cause);
     }
     assert_eq!(agent.code("refund", json!({"order_id": "{caller.user}", "notes": []})).await, "ok");
-    assert_eq!(
-        upstream.arguments(),
-        [json!({"order_id": "{caller.user}", "notes": [], "tenant_id": "acme"})]
-    );
+    assert_eq!(upstream.arguments(), [json!({"order_id": "{caller.user}", "notes": [], "tenant_id": "acme"})]);
 
-    let misspelt = upstream.policy("tools: {refund: {upstream: shop, effect: write}}\nrules:\n  - deny: {when: args.amout > 5}");
+    let misspelt =
+        upstream.policy("tools: {refund: {upstream: shop, effect: write}}\nrules:\n  - deny: {when: args.amout > 5}");
     eventually("the tools are pinned", async || solo.pawlgate.apply(&misspelt).is_err()).await;
     assert_contains(
         &solo.pawlgate.apply(&misspelt).unwrap_err().to_string(),
@@ -77,22 +64,17 @@ async fn a_pin_outlasts_a_change_of_the_server_until_it_is_accepted() {
     let upstream = Upstream::start(&[]).await;
     upstream.set_tools(vec![refund(10)]);
     let mut solo = Solo::start(&upstream.open_policy(""));
-    let (agent, large) =
-        (solo.agent("ann", ""), json!({"order_id": "1", "tenant_id": "t", "amount": 50}));
+    let (agent, large) = (solo.agent("ann", ""), json!({"order_id": "1", "tenant_id": "t", "amount": 50}));
     let misspelt = upstream.open_policy("  - deny: {when: args.amout > 5}");
     eventually("the tools are pinned", async || {
-        solo.pawlgate.apply(&misspelt).is_err()
-            || solo.pawlgate.run(&["policy", "rollback"]).is_err()
+        solo.pawlgate.apply(&misspelt).is_err() || solo.pawlgate.run(&["policy", "rollback"]).is_err()
     })
     .await;
 
     upstream.set_tools(vec![refund(100), json!({"name": "new"})]);
     solo.node.restart().unwrap();
     eventually("the change is seen", async || {
-        solo.pawlgate
-            .run(&["policy", "accept", "--dry-run"])
-            .unwrap()
-            .contains("+    \"name\": \"new\"")
+        solo.pawlgate.run(&["policy", "accept", "--dry-run"]).unwrap().contains("+    \"name\": \"new\"")
     })
     .await;
     assert_eq!(agent.tools().await, [refund(10)]);
@@ -101,12 +83,8 @@ async fn a_pin_outlasts_a_change_of_the_server_until_it_is_accepted() {
         ["invalid_arguments", "not_allowed"]
     );
 
-    assert_contains(
-        &solo.pawlgate.run(&["policy", "accept"]).unwrap(),
-        "+          \"maximum\": 100,",
-    );
-    eventually("the new tool is listed", async || agent.tool_names().await == ["refund", "new"])
-        .await;
+    assert_contains(&solo.pawlgate.run(&["policy", "accept"]).unwrap(), "+          \"maximum\": 100,");
+    eventually("the new tool is listed", async || agent.tool_names().await == ["refund", "new"]).await;
     assert_eq!(agent.code("refund", large).await, "ok");
 }
 
@@ -126,4 +104,29 @@ async fn an_upstream_that_starts_late_blocks_nothing_and_serves_its_first_call()
 
     let upstream = Upstream::start_at(Era::Modern, port, &["a"]).await;
     assert_eq!((agent.code("a", json!({})).await, upstream.calls().len()), ("ok".into(), 1));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn guards_hold_on_a_tool_whose_schema_says_nothing() {
+    let upstream = Upstream::start(&["a"]).await;
+    let policy = "tools: {a: {upstream: shop, effect: write, params: {n: {maximum: 5}}}}
+rules: [allow: {}, deny: {when: has(args.amount) && args.amount > 500}]";
+    let solo = Solo::start(&upstream.policy(policy));
+    let agent = solo.agent("ann", "");
+    for arguments in [json!({"Amount": 900}), json!({"N": 900}), json!({"n": "900"})] {
+        assert_eq!(agent.code("a", arguments.clone()).await, "invalid_arguments", "{arguments}");
+    }
+    assert_eq!(agent.code("a", json!({"Other": 1, "n": 5})).await, "ok");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_first_version_is_checked_as_soon_as_its_tools_are_known() {
+    let (upstream, pawlgate) = (Upstream::start(&[]).await, pawlgate());
+    upstream.set_tools(vec![refund(10)]);
+    let policy = "tools: {refund: {upstream: shop, effect: write}, refnd2: {upstream: shop, effect: read}}
+rules: [deny: {tools: [refund], when: has(args.ammount)}]";
+    std::fs::write(pawlgate.path("policy.yaml"), upstream.policy(policy)).unwrap();
+    let said = pawlgate.error(&["run", "policy.yaml", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]);
+    assert_contains(&said, "error: version 1:5:39: no argument named `ammount`; closest is `amount`");
+    assert_contains(&said, "the upstream `shop` has no pinned tool named `refnd2`; closest is `refund`");
 }

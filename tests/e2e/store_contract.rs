@@ -22,19 +22,14 @@ async fn versions_are_immutable_and_ordered(store: &Store) {
         created_at_us: 7,
         restores: 0,
     };
-    let added = join_all(
-        ["a", "b", "c"].map(async |source| store.add_version(&version(1), source).await.unwrap()),
-    )
-    .await;
+    let added =
+        join_all(["a", "b", "c"].map(async |source| store.add_version(&version(1), source).await.unwrap())).await;
     assert_eq!(added.iter().filter(|&&added| added).count(), 1);
     assert!(store.add_version(&version(2), "two\r\n").await.unwrap());
 
     assert_eq!(store.policies().await.unwrap(), ["p'; --"]);
     assert_eq!(store.history("p'; --").await.unwrap(), [version(1), version(2)]);
-    assert_eq!(
-        store.latest_after("p'; --", 1).await.unwrap(),
-        Some((version(2), "two\r\n".into()))
-    );
+    assert_eq!(store.latest_after("p'; --", 1).await.unwrap(), Some((version(2), "two\r\n".into())));
     assert_eq!(
         (store.latest_after("p'; --", 2).await.unwrap(), store.version("p'; --", 3).await.unwrap()),
         (None, None)
@@ -75,22 +70,12 @@ async fn nodes_are_replaced_by_id(store: &Store) {
 
 async fn records_are_stored_once_and_joined(store: &Store) {
     let decision = |n: u64| {
-        let id =
-            uuid::Builder::from_unix_timestamp_millis(1_800_000_000_000 + n, &[0; 10]).into_uuid();
-        let (call_id, at_us) =
-            (id.as_bytes().to_vec().into(), (1_800_000_000_000 + n).cast_signed() * 1000);
+        let id = uuid::Builder::from_unix_timestamp_millis(1_800_000_000_000 + n, &[0; 10]).into_uuid();
+        let (call_id, at_us) = (id.as_bytes().to_vec().into(), (1_800_000_000_000 + n).cast_signed() * 1000);
         let (user, alerts) = (format!("u{}", n % 2), vec!["a".into(), "b".into()]);
         (
             Arc::from("node"),
-            Decision {
-                call_id,
-                at_us,
-                user,
-                tool: "nul\0".into(),
-                observed: true,
-                alerts,
-                ..Decision::default()
-            },
+            Decision { call_id, at_us, user, tool: "nul\0".into(), observed: true, alerts, ..Decision::default() },
         )
     };
     let decisions: Vec<_> = (0..1200).map(decision).collect();
@@ -101,13 +86,7 @@ async fn records_are_stored_once_and_joined(store: &Store) {
         duration_us: 3,
         detail: "d".into(),
     };
-    store
-        .save_records(
-            &[],
-            &[outcome.clone(), Outcome { status: "error".into(), ..outcome.clone() }],
-        )
-        .await
-        .unwrap();
+    store.save_records(&[], &[outcome.clone(), Outcome { status: "error".into(), ..outcome.clone() }]).await.unwrap();
     store.save_records(&decisions[500..], &[]).await.unwrap();
     store.save_records(&decisions, &[]).await.unwrap();
 
@@ -119,16 +98,11 @@ async fn records_are_stored_once_and_joined(store: &Store) {
             .eq(decisions.iter().map(|(_, decision)| &decision.call_id))
     );
     let expected = Decision { tool: "nul␀".into(), ..decisions[700].1.clone() };
-    assert_eq!(
-        all[700],
-        AuditedCall { node: "node".into(), decision: Some(expected), outcome: Some(outcome) }
-    );
+    assert_eq!(all[700], AuditedCall { node: "node".into(), decision: Some(expected), outcome: Some(outcome) });
     assert_eq!(all[701].outcome, None);
     let (since_us, until_us) = (decisions[10].1.at_us, decisions[20].1.at_us);
     assert_eq!(
-        calls(ExportAuditRequest { user: "u0".into(), since_us, until_us, ..Default::default() })
-            .await
-            .len(),
+        calls(ExportAuditRequest { user: "u0".into(), since_us, until_us, ..Default::default() }).await.len(),
         5
     );
 }
@@ -142,7 +116,6 @@ async fn in_sqlite() {
 #[tokio::test]
 async fn in_postgres_that_several_nodes_open_at_once() {
     let postgres = crate::support::postgres();
-    let stores =
-        join_all([(); 3].map(async |()| Store::postgres(&postgres.url).await.unwrap())).await;
+    let stores = join_all([(); 3].map(async |()| Store::postgres(&postgres.url).await.unwrap())).await;
     contract(&stores[2]).await;
 }

@@ -2,11 +2,7 @@
 
 mod bearer;
 
-#[expect(
-    clippy::allow_attributes_without_reason,
-    clippy::large_enum_variant,
-    reason = "generated code"
-)]
+#[expect(clippy::allow_attributes_without_reason, clippy::large_enum_variant, reason = "generated code")]
 mod generated {
     tonic::include_proto!("pawlgate.v1");
 }

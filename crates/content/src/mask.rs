@@ -15,26 +15,13 @@ pub const MASK: &str = "[masked]";
 const SHORTEST_CREDENTIAL: usize = 6;
 
 /// How a secret's name ends, in lower case and without separators.
-const SECRET_NAMES: &[&str] = &[
-    "password",
-    "passwords",
-    "passwd",
-    "pwd",
-    "passphrase",
-    "secret",
-    "secrets",
-    "token",
-    "apikey",
-    "accesskey",
-    "secretkey",
-    "privatekey",
-    "authorization",
-    "credential",
-    "credentials",
-    "cookie",
-    "密码",
-    "口令",
-];
+const SECRET_ENDINGS: &[&str] =
+    &["pwd", "token", "apikey", "accesskey", "privatekey", "authorization", "credential", "credentials", "cookie"];
+
+/// What makes a name a secret's wherever it stands in it.
+#[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests compile it")]
+static SECRET_WORDS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new("(?i-u:passw(?:or)?d|passphrase|secret)|密码|口令").expect("a valid pattern"));
 
 /// Group 1, where a pattern has one, is the part to mask.
 const SHAPES: &[&str] = &[
@@ -49,6 +36,7 @@ const SHAPES: &[&str] = &[
 ];
 const SHAPES_IN_CONTEXT: &[&str] = &[
     r"(?:[Bb]earer|BEARER) +([\w.~+/=-]{16,})",
+    r"--(?:password|secret|token|api-key) +(?u:([^\s-]\S*))",
     r"[Aa]uthorization: *Basic +([\w+/=]{8,})",
     r"://[\w.%-]*:((?u:[^\s/@])+)@",
     r#"(?i:password|passwd|passphrase|secret|token|api[_-]?key|(?:access|secret|private)[_-]?key)\\?["']? *[=:] *\\?(?u:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#,
@@ -56,20 +44,22 @@ const SHAPES_IN_CONTEXT: &[&str] = &[
 
 #[expect(clippy::expect_used, reason = "the patterns are constants, and the tests compile them")]
 static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!("(?-u){}", [SHAPES, SHAPES_IN_CONTEXT].concat().join("|")))
-        .expect("valid patterns")
+    Regex::new(&format!("(?-u){}", [SHAPES, SHAPES_IN_CONTEXT].concat().join("|"))).expect("valid patterns")
 });
 
 /// Whether a value under this key or header name is a secret.
 pub fn is_secret_name(name: &str) -> bool {
-    let folded = name
-        .bytes()
-        .rev()
-        .filter(|byte| !matches!(byte, b'_' | b'-' | b' '))
-        .map(|byte| byte.to_ascii_lowercase());
+    let folded =
+        name.bytes().rev().filter(|byte| !matches!(byte, b'_' | b'-' | b' ')).map(|byte| byte.to_ascii_lowercase());
     let last = folded.clone().next();
-    let mut candidates = SECRET_NAMES.iter().filter(|ending| ending.bytes().last() == last);
-    candidates.any(|ending| folded.clone().take(ending.len()).eq(ending.bytes().rev()))
+    let mut candidates = SECRET_ENDINGS.iter().filter(|ending| ending.bytes().last() == last);
+    candidates.any(|ending| folded.clone().take(ending.len()).eq(ending.bytes().rev())) || SECRET_WORDS.is_match(name)
+}
+
+/// Whether `object` is such as `{"name": "password", "value": …}`.
+fn names_a_secret(object: &Value) -> bool {
+    object.get("value").is_some()
+        && ["name", "key"].iter().filter_map(|key| object.get(key)?.as_str()).any(is_secret_name)
 }
 
 #[derive(Default)]
@@ -78,11 +68,8 @@ pub struct Masker {
 }
 
 impl Masker {
-    pub fn new<'a>(
-        credentials: impl IntoIterator<Item = &'a str>,
-    ) -> Result<Self, aho_corasick::BuildError> {
-        let long: Vec<_> =
-            credentials.into_iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL).collect();
+    pub fn new<'a>(credentials: impl IntoIterator<Item = &'a str>) -> Result<Self, aho_corasick::BuildError> {
+        let long: Vec<_> = credentials.into_iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL).collect();
         let build = || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&long);
         Ok(Self { credentials: (!long.is_empty()).then(build).transpose()? })
     }
@@ -91,14 +78,8 @@ impl Masker {
         if !self.text_has_secret(text) {
             return text.into();
         }
-        let known = self
-            .credentials
-            .iter()
-            .flat_map(|known| known.find_iter(text))
-            .map(|found| found.range());
-        let shaped = PATTERNS
-            .captures_iter(text)
-            .filter_map(|found| Some(found.iter().flatten().last()?.range()));
+        let known = self.credentials.iter().flat_map(|known| known.find_iter(text)).map(|found| found.range());
+        let shaped = PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range()));
         let mut spans: Vec<_> = known.chain(shaped).collect();
         spans.sort_by_key(|span| span.start);
         let (mut masked, mut done) = (String::new(), 0);
@@ -123,17 +104,19 @@ impl Masker {
 
     fn text_has_secret(&self, text: &str) -> bool {
         text.len() >= SHORTEST_CREDENTIAL
-            && (self.credentials.as_ref().is_some_and(|known| known.is_match(text))
-                || PATTERNS.is_match(text))
+            && (self.credentials.as_ref().is_some_and(|known| known.is_match(text)) || PATTERNS.is_match(text))
     }
 
     fn has_secret(&self, value: &Value) -> bool {
         match value {
             Value::String(text) => self.text_has_secret(text),
             Value::Array(items) => items.iter().any(|item| self.has_secret(item)),
-            Value::Object(members) => members.iter().any(|(key, value)| {
-                is_secret_name(key) || self.text_has_secret(key) || self.has_secret(value)
-            }),
+            Value::Object(members) => {
+                names_a_secret(value)
+                    || members
+                        .iter()
+                        .any(|(key, value)| is_secret_name(key) || self.text_has_secret(key) || self.has_secret(value))
+            }
             _ => false,
         }
     }
@@ -144,20 +127,16 @@ impl Masker {
             Value::String(text) => Some(json::quote(&self.text(text))),
             Value::Array(values) => {
                 let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-                let items: Vec<_> = items
-                    .iter()
-                    .zip(values)
-                    .map(|(item, value)| self.json(item.get(), value))
-                    .collect();
+                let items: Vec<_> =
+                    items.iter().zip(values).map(|(item, value)| self.json(item.get(), value)).collect();
                 Some(format!("[{}]", items.join(",")))
             }
             _ => {
                 let mut object = Object::parse(json).ok()?;
                 object.retain(|key| !self.text_has_secret(key));
+                let hides = |key: &str| is_secret_name(key) || key == "value" && names_a_secret(value);
                 object.edit(|key, json| match value.get(key) {
-                    Some(value) if !is_secret_name(key) => {
-                        Some(self.json(json, value).into_owned())
-                    }
+                    Some(value) if !hides(key) => Some(self.json(json, value).into_owned()),
                     _ => Some(json::quote(MASK)),
                 });
                 Some(object.text().into_owned())
@@ -171,28 +150,26 @@ mod tests {
     use super::*;
 
     fn masked(json: &str) -> String {
-        Masker::new(["shop-key-123"])
-            .unwrap()
-            .json(json, &json::parse(json, 64).unwrap())
-            .into_owned()
+        Masker::new(["shop-key-123"]).unwrap().json(json, &json::parse(json, 64).unwrap()).into_owned()
     }
 
     #[test]
     fn values_under_secret_names_go_whole() {
         assert_eq!(
-            masked(
-                r#"{"n":1.50,"db":[{"New_Password":{"a":1},"X-Api-Key":7}],"max_tokens":5,"登录密码":"x"}"#
-            ),
+            masked(r#"{"n":1.50,"db":[{"New_Password":{"a":1},"X-Api-Key":7}],"max_tokens":5,"登录密码":"x"}"#),
             r#"{"n":1.50,"db":[{"New_Password":"[masked]","X-Api-Key":"[masked]"}],"max_tokens":5,"登录密码":"[masked]"}"#
         );
     }
 
     #[test]
+    fn a_secret_is_known_by_any_part_of_its_name_or_by_its_neighbour() {
+        let json = r#"{"password2":"x","secret_value":"x","env":[{"name":"DB_PASSWORD","value":"x"}],"run":"db --password x -v"}"#;
+        assert_eq!(masked(json), json.replace('x', MASK));
+    }
+
+    #[test]
     fn credentials_are_found_behind_escapes_and_in_keys() {
-        assert_eq!(
-            masked(r#"{"note":"a \u0073hop-key-123 b","shop-key-123":1}"#),
-            r#"{"note":"a [masked] b"}"#
-        );
+        assert_eq!(masked(r#"{"note":"a \u0073hop-key-123 b","shop-key-123":1}"#), r#"{"note":"a [masked] b"}"#);
     }
 
     #[test]
@@ -201,17 +178,11 @@ mod tests {
         for (text, expected) in [
             (format!("用 {token} 推送"), "用 [masked] 推送"),
             ("postgres://app:hünter2@db/x".into(), "postgres://app:[masked]@db/x"),
-            (
-                "curl -H 'Authorization: Bearer abcdefghij0123456789'".into(),
-                "curl -H 'Authorization: Bearer [masked]'",
-            ),
+            ("curl -H 'Authorization: Bearer abcdefghij0123456789'".into(), "curl -H 'Authorization: Bearer [masked]'"),
             (r#"{"password": "two words", "a": 1}"#.into(), r#"{"password": "[masked]", "a": 1}"#),
             ("?api_key=abc&page=2".into(), "?api_key=[masked]&page=2"),
             ("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln end".into(), "[masked] end"),
-            (
-                "-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----.".into(),
-                "[masked].",
-            ),
+            ("-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----.".into(), "[masked]."),
         ] {
             assert_eq!(Masker::default().text(&text), expected);
         }
@@ -219,7 +190,8 @@ mod tests {
 
     #[test]
     fn ordinary_text_is_left_alone() {
-        let json = r#"{ "q": "reset the password of task-force-for-the-northern-region, see https://example.com:8080/a@b" }"#;
+        let json =
+            r#"{ "q": "reset the password of task-force-for-the-northern-region, see https://example.com:8080/a@b" }"#;
         assert_eq!(masked(json), json);
     }
 }

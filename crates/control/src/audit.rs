@@ -33,11 +33,7 @@ impl Audit {
     }
 
     /// Returns once the batches are on disk. While the spool is full it waits, and the enforcer's own fills.
-    pub(crate) async fn take(
-        &self,
-        node: &str,
-        batches: impl Iterator<Item = RecordBatch>,
-    ) -> Result<(), Status> {
+    pub(crate) async fn take(&self, node: &str, batches: impl Iterator<Item = RecordBatch>) -> Result<(), Status> {
         let mut end = 0;
         for RecordBatch { records, .. } in batches {
             let batch = SpooledBatch { node: node.into(), records };
@@ -48,10 +44,7 @@ impl Audit {
                 }
             };
         }
-        self.spool
-            .synced(end)
-            .await
-            .map_err(|error| Status::unavailable(format!("it cannot write its spool: {error}")))
+        self.spool.synced(end).await.map_err(|error| Status::unavailable(format!("it cannot write its spool: {error}")))
     }
 
     /// Waits a little for all that was taken so far to be in the store. Returns whether it is.
@@ -85,16 +78,13 @@ impl Audit {
 
     async fn store_some(&self, store: &Store, from: Position) -> anyhow::Result<()> {
         let read = self.spool.read(from, BATCH_BYTES)?;
-        let (mut decisions, mut outcomes): (Vec<(Arc<str>, Decision)>, Vec<Outcome>) =
-            Default::default();
+        let (mut decisions, mut outcomes): (Vec<(Arc<str>, Decision)>, Vec<Outcome>) = Default::default();
         for batch in read.records {
             let SpooledBatch { node, records } = SpooledBatch::decode(batch)?;
             let node: Arc<str> = node.into();
             for record in records {
                 match Record::decode(record).map(|record| record.event) {
-                    Ok(Some(Event::Decision(decision))) => {
-                        decisions.push((Arc::clone(&node), decision))
-                    }
+                    Ok(Some(Event::Decision(decision))) => decisions.push((Arc::clone(&node), decision)),
                     Ok(Some(Event::Outcome(outcome))) => outcomes.push(outcome),
                     _ => tracing::error!(node = ?node, "passed over a record that cannot be read"),
                 }

@@ -39,8 +39,7 @@ impl Sealed for Admin {
 }
 
 impl Credential for Admin {
-    const WANTED: &str =
-        "an admin token of this control plane; `pawlgate control admin-token` makes one";
+    const WANTED: &str = "an admin token of this control plane; `pawlgate control admin-token` makes one";
 
     fn expires(&self) -> u64 {
         u64::MAX
@@ -52,8 +51,7 @@ impl Sealed for Join {
 }
 
 impl Credential for Join {
-    const WANTED: &str =
-        "a live join token of this control plane; `pawlgate nodes token` makes one";
+    const WANTED: &str = "a live join token of this control plane; `pawlgate nodes token` makes one";
 
     fn expires(&self) -> u64 {
         self.expires
@@ -83,24 +81,14 @@ pub fn join_token(root: &Root, policy: &str, expires: u64) -> String {
 }
 
 pub(crate) fn node_credential(root: &Root, id: &str, policy: &str) -> String {
-    root.seal(&Node {
-        id: id.into(),
-        policy: policy.into(),
-        expires: unix_seconds() + NODE_SECONDS,
-    })
+    root.seal(&Node { id: id.into(), policy: policy.into(), expires: unix_seconds() + NODE_SECONDS })
 }
 
-pub(crate) fn authenticate<C: Credential, T>(
-    root: &Root,
-    request: &Request<T>,
-) -> Result<C, Status> {
+pub(crate) fn authenticate<C: Credential, T>(root: &Root, request: &Request<T>) -> Result<C, Status> {
     let token = request.metadata().get("authorization").map(|value| bearer_token(value.as_bytes()));
     match token.and_then(|token| root.open::<C>(token)) {
         Some(credential) if unix_seconds() < credential.expires() => Ok(credential),
-        Some(_) => Err(Status::unauthenticated(format!(
-            "the token has expired, and this needs {}",
-            C::WANTED
-        ))),
+        Some(_) => Err(Status::unauthenticated(format!("the token has expired, and this needs {}", C::WANTED))),
         None => Err(Status::unauthenticated(format!("this needs {}", C::WANTED))),
     }
 }

@@ -47,8 +47,7 @@ pub(crate) struct Seat {
 impl Fleet {
     pub(crate) fn seat(&self, id: &str, policy: &str, hello: Hello) -> Result<Seat, Status> {
         let Hello { name, software, applied_version, shared_ledger } = hello;
-        let (stream, (sender, orders)) =
-            (self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(16));
+        let (stream, (sender, orders)) = (self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(16));
         let node = Node {
             id: id.into(),
             name,
@@ -60,16 +59,10 @@ impl Fleet {
         };
         let mut rival = None;
         self.members.send_if_modified(|members| {
-            let mut others =
-                members.values().filter(|other| other.node.policy == policy && other.node.id != id);
-            rival = others
-                .find(|other| !(shared_ledger && other.shared_ledger))
-                .map(|other| other.node.name.clone());
+            let mut others = members.values().filter(|other| other.node.policy == policy && other.node.id != id);
+            rival = others.find(|other| !(shared_ledger && other.shared_ledger)).map(|other| other.node.name.clone());
             if rival.is_none() {
-                members.insert(
-                    id.into(),
-                    Member { stream, node, shared_ledger, refused_version: 0, orders: sender },
-                );
+                members.insert(id.into(), Member { stream, node, shared_ledger, refused_version: 0, orders: sender });
             }
             rival.is_none()
         });
@@ -82,11 +75,7 @@ impl Fleet {
     }
 
     pub(crate) fn nodes(&self) -> Vec<Node> {
-        self.members
-            .borrow()
-            .values()
-            .map(|member| Node { last_seen_us: now_us(), ..member.node.clone() })
-            .collect()
+        self.members.borrow().values().map(|member| Node { last_seen_us: now_us(), ..member.node.clone() }).collect()
     }
 
     /// Waits until every live node of `policy` has taken or refused `version`. Returns those that
@@ -98,15 +87,9 @@ impl Fleet {
         wait: Duration,
     ) -> (Vec<String>, Vec<Laggard>) {
         let has_answered = |member: &Member| {
-            member.node.policy != policy
-                || member.node.applied_version.max(member.refused_version) >= version
+            member.node.policy != policy || member.node.applied_version.max(member.refused_version) >= version
         };
-        timeout(
-            wait,
-            self.members.subscribe().wait_for(|members| members.values().all(has_answered)),
-        )
-        .await
-        .ok();
+        timeout(wait, self.members.subscribe().wait_for(|members| members.values().all(has_answered))).await.ok();
         let (mut acknowledged, mut laggards) = (Vec::new(), Vec::new());
         for Member { node, refused_version, .. } in
             self.members.borrow().values().filter(|member| member.node.policy == policy)
@@ -114,11 +97,8 @@ impl Fleet {
             if node.applied_version >= version {
                 acknowledged.push(node.name.clone());
             } else {
-                let reason = if *refused_version >= version {
-                    node.nack.clone()
-                } else {
-                    format!("no answer within {wait:?}")
-                };
+                let reason =
+                    if *refused_version >= version { node.nack.clone() } else { format!("no answer within {wait:?}") };
                 laggards.push(Laggard { node: node.name.clone(), reason });
             }
         }
@@ -126,18 +106,8 @@ impl Fleet {
     }
 
     /// Gives `command` to the live nodes of `policy`, or of all, at once.
-    pub(crate) async fn command_all(
-        &self,
-        policy: Option<&str>,
-        command: &command::Command,
-        wait: Duration,
-    ) {
-        join_all(
-            self.addressees(policy)
-                .into_iter()
-                .map(|orders| self.command(orders, command.clone(), wait)),
-        )
-        .await;
+    pub(crate) async fn command_all(&self, policy: Option<&str>, command: &command::Command, wait: Duration) {
+        join_all(self.addressees(policy).into_iter().map(|orders| self.command(orders, command.clone(), wait))).await;
     }
 
     /// Gives `command` to one live node of `policy` after another, until one carries it out.
@@ -151,10 +121,7 @@ impl Fleet {
         for orders in self.addressees(Some(policy)) {
             match self.command(orders, command.clone(), wait).await {
                 Some(result) if result.error.is_empty() => return Ok(result),
-                failed => {
-                    error = failed
-                        .map_or_else(|| "the enforcer did not answer".into(), |result| result.error)
-                }
+                failed => error = failed.map_or_else(|| "the enforcer did not answer".into(), |result| result.error),
             }
         }
         Err(Status::unavailable(error))
@@ -181,10 +148,7 @@ impl Fleet {
     ) -> Option<CommandResult> {
         let (sender, result) = oneshot::channel();
         orders
-            .try_send((
-                Command { id: self.serial.fetch_add(1, Ordering::Relaxed), command: Some(command) },
-                sender,
-            ))
+            .try_send((Command { id: self.serial.fetch_add(1, Ordering::Relaxed), command: Some(command) }, sender))
             .ok()?;
         drop(orders);
         timeout(wait, result).await.ok()?.ok()
@@ -194,14 +158,9 @@ impl Fleet {
 impl Seat {
     pub(crate) fn answered(&self, Ack { version, nack }: Ack) {
         self.members.send_modify(|members| {
-            if let Some(member) =
-                members.get_mut(&self.id).filter(|member| member.stream == self.stream)
-            {
-                *(if nack.is_empty() {
-                    &mut member.node.applied_version
-                } else {
-                    &mut member.refused_version
-                }) = version;
+            if let Some(member) = members.get_mut(&self.id).filter(|member| member.stream == self.stream) {
+                *(if nack.is_empty() { &mut member.node.applied_version } else { &mut member.refused_version }) =
+                    version;
                 member.node.nack = nack;
             }
         });
@@ -219,7 +178,6 @@ impl Seat {
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.members
-            .send_modify(|members| members.retain(|_, member| member.stream != self.stream));
+        self.members.send_modify(|members| members.retain(|_, member| member.stream != self.stream));
     }
 }

@@ -43,8 +43,7 @@ pub struct Control {
 impl Control {
     pub fn open(config: Config) -> anyhow::Result<Arc<Self>> {
         let Config { store, root, data, max_policy_bytes, spool_bytes } = config;
-        let audit =
-            Audit::open(&data.join("spool"), spool_bytes).context("cannot open the audit spool")?;
+        let audit = Audit::open(&data.join("spool"), spool_bytes).context("cannot open the audit spool")?;
         Ok(Arc::new(Self {
             store,
             root,
@@ -59,17 +58,9 @@ impl Control {
         &self.store
     }
 
-    /// The enforcers that are connected to this node.
-    pub fn live_nodes(&self) -> Vec<api::Node> {
-        self.fleet.nodes()
-    }
-
     /// The background work. Never returns.
     pub async fn run(&self) {
-        tokio::join!(
-            self.audit.store_forever(&self.store),
-            self.publications.poll_forever(&self.store)
-        );
+        tokio::join!(self.audit.store_forever(&self.store), self.publications.poll_forever(&self.store));
     }
 
     pub fn router(self: &Arc<Self>) -> Router {

@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use api::{
-    node_service_server::NodeService, sync_request::Message as Up, sync_response::Message as Down,
-    *,
-};
+use api::{node_service_server::NodeService, sync_request::Message as Up, sync_response::Message as Down, *};
 use foldhash::HashMap;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -31,20 +28,13 @@ pub(crate) struct Service(pub(crate) Arc<Control>);
 impl NodeService for Service {
     type SyncStream = ReceiverStream<Result<SyncResponse, Status>>;
 
-    async fn register(
-        &self,
-        request: Request<RegisterRequest>,
-    ) -> Result<Response<RegisterResponse>, Status> {
+    async fn register(&self, request: Request<RegisterRequest>) -> Result<Response<RegisterResponse>, Status> {
         let join: Join = authenticate(&self.0.root, &request)?;
-        let credential =
-            node_credential(&self.0.root, &uuid::Uuid::now_v7().to_string(), &join.policy);
+        let credential = node_credential(&self.0.root, &uuid::Uuid::now_v7().to_string(), &join.policy);
         Ok(Response::new(RegisterResponse { credential }))
     }
 
-    async fn sync(
-        &self,
-        request: Request<Streaming<SyncRequest>>,
-    ) -> Result<Response<Self::SyncStream>, Status> {
+    async fn sync(&self, request: Request<Streaming<SyncRequest>>) -> Result<Response<Self::SyncStream>, Status> {
         let node: credentials::Node = authenticate(&self.0.root, &request)?;
         let mut inbox = request.into_inner();
         let Ok(Ok(Some(SyncRequest { message: Some(Up::Hello(hello)) }))) =
@@ -127,15 +117,12 @@ impl Stream {
                     unsaved.send_modify(|unsaved| unsaved.node = seat.node());
                 }
                 Some(Up::Listing(Listing { upstream, tools })) => {
-                    policy::Listing::parse(tools.clone()).map_err(|error| {
-                        Status::invalid_argument(format!("a malformed listing: {error}"))
-                    })?;
+                    policy::Listing::parse(tools.clone())
+                        .map_err(|error| Status::invalid_argument(format!("a malformed listing: {error}")))?;
                     unsaved.send_modify(|unsaved| drop(unsaved.listings.insert(upstream, tools)));
                 }
                 Some(Up::Records(batch)) => drop(batches.send(batch).await),
-                Some(Up::CommandResult(result)) => {
-                    drop(awaited.remove(&result.id).map(|waiting| waiting.send(result)))
-                }
+                Some(Up::CommandResult(result)) => drop(awaited.remove(&result.id).map(|waiting| waiting.send(result))),
                 Some(Up::Hello(_)) | None => {}
             }
         }
@@ -144,8 +131,7 @@ impl Stream {
     /// Sends the keys, the policy and its pins, and from then on what changes.
     async fn send_config(&self) -> Result<(), Status> {
         let (control, policy) = (&self.control, &self.node.policy);
-        let keyring =
-            control.root.keyring(policy, 1).map_err(|error| Status::internal(error.to_string()))?;
+        let keyring = control.root.keyring(policy, 1).map_err(|error| Status::internal(error.to_string()))?;
         let mut keys = serde_json::to_string(&keyring).ok().map(|keyring| Keys { keyring });
         let (mut published, mut sent) = (control.publications.follow(policy), Published::default());
         if published.borrow().policy.is_none() {
@@ -153,24 +139,13 @@ impl Stream {
         }
         loop {
             let current = published.borrow_and_update().clone();
-            let version =
-                |published: &Published| published.policy.as_ref().map(|policy| policy.version);
-            let pins = current
-                .pins
-                .iter()
-                .filter(|&(upstream, tools)| sent.pins.get(upstream) != Some(tools));
+            let version = |published: &Published| published.policy.as_ref().map(|policy| policy.version);
+            let pins = current.pins.iter().filter(|&(upstream, tools)| sent.pins.get(upstream) != Some(tools));
             let config = Config {
-                policy: current
-                    .policy
-                    .as_deref()
-                    .filter(|_| version(&current) != version(&sent))
-                    .cloned(),
+                policy: current.policy.as_deref().filter(|_| version(&current) != version(&sent)).cloned(),
                 keys: keys.take(),
                 pins: pins
-                    .map(|(upstream, tools)| Listing {
-                        upstream: upstream.clone(),
-                        tools: tools.to_string(),
-                    })
+                    .map(|(upstream, tools)| Listing { upstream: upstream.clone(), tools: tools.to_string() })
                     .collect(),
             };
             self.send(Down::Config(config)).await?;
@@ -191,12 +166,7 @@ impl Stream {
 
     async fn renew_credential(&self) -> Result<(), Status> {
         loop {
-            self.send(Down::Credential(node_credential(
-                &self.control.root,
-                &self.node.id,
-                &self.node.policy,
-            )))
-            .await?;
+            self.send(Down::Credential(node_credential(&self.control.root, &self.node.id, &self.node.policy))).await?;
             sleep(RENEW_EVERY).await;
         }
     }
@@ -205,17 +175,16 @@ impl Stream {
         let (store, policy) = (&self.control.store, &self.node.policy);
         let mut changes = unsaved.subscribe();
         loop {
-            changes
-                .wait_for(|unsaved| unsaved.node.is_some() || !unsaved.listings.is_empty())
-                .await
-                .ok();
+            changes.wait_for(|unsaved| unsaved.node.is_some() || !unsaved.listings.is_empty()).await.ok();
             let Unsaved { node, listings } = unsaved.send_replace(Unsaved::default());
             let write = async || {
+                let pinned = if listings.is_empty() { 0 } else { store.pin_revisions(policy).await?.len() };
                 for (upstream, tools) in &listings {
                     store.save_listing(policy, upstream, tools).await?;
                 }
-                if !listings.is_empty() {
+                if !listings.is_empty() && store.pin_revisions(policy).await?.len() > pinned {
                     self.control.publications.refresh(store, policy).await?;
+                    self.control.log_recheck(policy).await;
                 }
                 if let Some(node) = &node { store.save_node(node).await } else { Ok(()) }
             };

@@ -39,24 +39,17 @@ impl Publications {
         let publication = self.publication(policy);
         let mut pin_revisions = publication.reading.lock().await;
         let mut next = publication.current.borrow().clone();
-        let newer =
-            store.latest_after(policy, next.policy.as_ref().map_or(0, |held| held.version)).await?;
+        let newer = store.latest_after(policy, next.policy.as_ref().map_or(0, |held| held.version)).await?;
         let revisions = store.pin_revisions(policy).await?;
         if newer.is_none() && revisions == *pin_revisions {
             return Ok(());
         }
         if revisions != *pin_revisions {
-            next.pins = store
-                .pins(policy)
-                .await?
-                .into_iter()
-                .map(|pin| (pin.upstream, pin.pinned.into()))
-                .collect();
+            next.pins = store.pins(policy).await?.into_iter().map(|pin| (pin.upstream, pin.pinned.into())).collect();
             *pin_revisions = revisions;
         }
-        next.policy = newer
-            .map(|(version, source)| Arc::new(PolicyText { version: version.version, source }))
-            .or(next.policy);
+        next.policy =
+            newer.map(|(version, source)| Arc::new(PolicyText { version: version.version, source })).or(next.policy);
         publication.current.send_replace(next);
         Ok(())
     }

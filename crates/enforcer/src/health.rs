@@ -63,10 +63,7 @@ impl Health {
     async fn publish(&self, is_ready: bool) {
         for service in ["", SERVICE_NAME] {
             self.reporter
-                .set_service_status(
-                    service,
-                    if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing },
-                )
+                .set_service_status(service, if is_ready { ServingStatus::Serving } else { ServingStatus::NotServing })
                 .await;
         }
     }

@@ -44,6 +44,7 @@ pub struct Config {
 pub struct Enforcer {
     gateway: Arc<Gateway>,
     link: Link,
+    records: Arc<Spooled>,
     health: health::Health,
     /// Everything but `/mcp`.
     router: Router,
@@ -56,26 +57,19 @@ struct Source(Arc<str>);
 impl Enforcer {
     /// Fails on what waiting cannot mend. A Redis or a control plane that is down only leaves the node unready.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
-        let spool = Spool::open(&config.data.join("spool"), config.spool_bytes)
-            .context("cannot open the audit spool")?;
+        let spool =
+            Spool::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
         let ledger = match &config.redis {
             Some(url) => Ledger::redis(url, None)?,
-            None => Ledger::local(Some(&config.data.join("ledger")), None)
-                .context("cannot open the ledger")?,
+            None => Ledger::local(Some(&config.data.join("ledger")), None).context("cannot open the ledger")?,
         };
         if let Err(error @ ledger::Error::Unsuitable(_)) = ledger.check().await {
             return Err(error.into());
         }
+        let records = Arc::new(Spooled::new(Arc::clone(&spool), config.spool_bytes));
         let gateway = Arc::new(Gateway {
-            engine: Engine::new(
-                ledger,
-                Box::new(Spooled(Arc::clone(&spool))),
-                config.max_json_depth,
-            ),
-            active: Active::new(Outbound::new(
-                Secrets::new(config.secrets.clone()),
-                config.max_result_bytes,
-            )?),
+            engine: Engine::new(ledger, records.clone(), config.max_json_depth),
+            active: Active::new(Outbound::new(Secrets::new(config.secrets.clone()), config.max_result_bytes)?),
             max_request_bytes: config.max_request_bytes,
             max_json_depth: config.max_json_depth,
         });
@@ -85,35 +79,32 @@ impl Enforcer {
             .merge(health.routes())
             .route("/.well-known/jwks.json", get(async move || keys.jwks()))
             .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
-        Ok(Arc::new(Self {
-            link: Link::new(config, Arc::clone(&gateway), spool),
-            gateway,
-            health,
-            router,
-        }))
+        Ok(Arc::new(Self { link: Link::new(config, Arc::clone(&gateway), spool), gateway, records, health, router }))
     }
 
     /// Follows the control plane. Returns only if that turns the node away for good.
     pub async fn run(&self) -> anyhow::Error {
-        let background =
-            async { tokio::join!(self.gateway.active.discover(), self.health.report()) };
+        let background = async {
+            tokio::join!(self.gateway.active.discover(), self.health.report(), self.records.record_counts_forever())
+        };
         tokio::select! {
             error = self.link.run() => error,
             _ = background => anyhow::anyhow!("the node's background work ended"),
         }
     }
 
-    pub async fn serve(
-        self: Arc<Self>,
-        mut request: Request<Incoming>,
-        address: Arc<str>,
-    ) -> Response<Body> {
+    pub async fn serve(self: Arc<Self>, mut request: Request<Incoming>, address: Arc<str>) -> Response<Body> {
         if matches!(request.uri().path(), "/mcp" | "/mcp/") {
             return Arc::clone(&self.gateway).mcp(request, address).await;
         }
         request.extensions_mut().insert(Source(address));
         let Ok(response) = self.router.clone().oneshot(request).await;
         response
+    }
+
+    /// How many upstreams have told this node their tools.
+    pub fn upstreams_listed(&self) -> usize {
+        self.gateway.active.listings().borrow().len()
     }
 
     /// Why the node is not ready, if it is not.
@@ -123,9 +114,15 @@ impl Enforcer {
 
     /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.
     pub async fn drain(&self) {
+        self.records.record_counts();
         if timeout(DRAIN, self.link.flushed()).await.is_err() {
             tracing::warn!("some records stay in the spool, and will be sent at the next start");
         }
         self.link.sync_spool().await;
     }
+}
+
+/// Checks that the secrets which `policy` names can be found, as a node with this `--secrets` would.
+pub fn check_secrets(policy: &policy::Policy, folder: Option<PathBuf>) -> Result<(), String> {
+    upstream::check_secrets(policy, &Secrets::new(folder))
 }

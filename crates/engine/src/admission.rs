@@ -5,10 +5,7 @@ use std::sync::Arc;
 use ledger::{Digest, Digester, Key, Ledger, Op, Reason, Refused, Span, Step, Turn, Verdict};
 use policy::{Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
 
-use crate::{
-    Code, Refusal, canonical, case::Case, conversation::step_id, permit::Settlement,
-    refusal::spoken,
-};
+use crate::{Code, Refusal, canonical, case::Case, conversation::step_id, permit::Settlement, refusal::spoken};
 
 /// The rule of a refusal that met a stop and did not cause it.
 pub(crate) const ALREADY_STOPPED: &str = "conversation";
@@ -40,9 +37,7 @@ impl<'a> Admission<'a> {
             conversation: case.conversation.key,
             tool: turn.tool,
             facts: provides
-                .map(|same| {
-                    canonical::fact(case.revision.keys.fact_key(), name, &case.arguments, same)
-                })
+                .map(|same| canonical::fact(case.revision.keys.fact_key(), name, &case.arguments, same))
                 .collect(),
             was_failing: false,
             max_failures: (!tool.poll).then_some(policy.conversation.failures),
@@ -64,23 +59,14 @@ impl<'a> Admission<'a> {
                 limits.push(limit);
             }
         }
-        Ok(Self {
-            step: Arc::new(Step { id: step_id(case.id, "admit"), ops }),
-            limits,
-            policy,
-            tool,
-            name,
-            settlement,
-        })
+        Ok(Self { step: Arc::new(Step { id: step_id(case.id, "admit"), ops }), limits, policy, tool, name, settlement })
     }
 
     pub(crate) async fn apply(self, ledger: &Ledger) -> Result<Admitted, Refusal> {
         let readings = self.read(ledger.apply(&self.step).await)?;
         let charges = self.limits.iter().zip(self.step.ops.iter().zip(&readings).skip(1));
-        let alerts =
-            charges.filter_map(|(limit, ((_, op), &reading))| alert(limit, op, reading)).collect();
-        let settlement =
-            Settlement { was_failing: readings.first() != Some(&0), ..self.settlement };
+        let alerts = charges.filter_map(|(limit, ((_, op), &reading))| alert(limit, op, reading)).collect();
+        let settlement = Settlement { was_failing: readings.first() != Some(&0), ..self.settlement };
         Ok(Admitted { step: self.step, settlement, alerts })
     }
 
@@ -102,9 +88,8 @@ impl<'a> Admission<'a> {
 
     fn explain(&self, Refused { op, reason }: Refused) -> Refusal {
         let (name, rules) = (self.name, &self.policy.conversation);
-        let looping = |rule: &str, message: String| {
-            Refusal::new(Code::LoopDetected, format!("conversation.{rule}"), message)
-        };
+        let looping =
+            |rule: &str, message: String| Refusal::new(Code::LoopDetected, format!("conversation.{rule}"), message);
         match reason {
             Reason::Wait(ms) => self.over_limit(op, Some(ms)),
             Reason::TooLarge => self.over_limit(op, None),
@@ -112,25 +97,49 @@ impl<'a> Admission<'a> {
             Reason::Calls => Refusal::stopped("conversation.max_calls"),
             Reason::ToolCalls => {
                 let rule = self.tool.max_calls.as_ref().map_or("conversation", |(_, setting)| setting);
-                Refusal::new(Code::QuotaExceeded, rule, format!("`{name}` may not be called again in this conversation; do not retry, and tell the user."))
+                Refusal::new(
+                    Code::QuotaExceeded,
+                    rule,
+                    format!("`{name}` may not be called again in this conversation; do not retry, and tell the user."),
+                )
             }
             Reason::Missing(index) => {
                 let (tool, same) = self.tool.requires.get(index).map_or(("", [].as_slice()), |it| (&it.tool, &it.same));
-                let same = if same.is_empty() { String::new() } else { format!(" with the same `{}`", same.join("` and `")) };
-                let message = format!("`{name}` needs an earlier, successful call to `{tool}`{same}; make that call first.");
+                let same =
+                    if same.is_empty() { String::new() } else { format!(" with the same `{}`", same.join("` and `")) };
+                let message =
+                    format!("`{name}` needs an earlier, successful call to `{tool}`{same}; make that call first.");
                 Refusal::new(Code::NotAllowed, format!("tools.{}.requires", self.tool.name), message)
             }
-            Reason::Repeats => {
-                looping("loops.repeats", format!("You have made this very call {} times in a row; use the answer that you have, or try something else.", rules.repeats))
-            }
-            Reason::Cycles => looping("loops.cycles", "You are going round the same calls again; stop, and tell the user what is missing.".into()),
+            Reason::Repeats => looping(
+                "loops.repeats",
+                format!(
+                    "You have made this very call {} times in a row; use the answer that you have, or try something else.",
+                    rules.repeats
+                ),
+            ),
+            Reason::Cycles => looping(
+                "loops.cycles",
+                "You are going round the same calls again; stop, and tell the user what is missing.".into(),
+            ),
             Reason::Failing(ms) => {
-                let message = format!("`{name}` failed {} times in a row and is paused for {}; stop calling it, and tell the user.", rules.failures, spoken(ms));
+                let message = format!(
+                    "`{name}` failed {} times in a row and is paused for {}; stop calling it, and tell the user.",
+                    rules.failures,
+                    spoken(ms)
+                );
                 Refusal { retry_after_ms: Some(ms), ..looping("loops.failures", message) }
             }
             Reason::Sequence(index) => {
-                let before = rules.forbidden_before.get(name).and_then(|runs| runs.get(index)).map(|run| run.join("`, `"));
-                looping("forbid_sequences", format!("`{name}` may not come right after `{}`; do not retry, and tell the user.", before.unwrap_or_default()))
+                let before =
+                    rules.forbidden_before.get(name).and_then(|runs| runs.get(index)).map(|run| run.join("`, `"));
+                looping(
+                    "forbid_sequences",
+                    format!(
+                        "`{name}` may not come right after `{}`; do not retry, and tell the user.",
+                        before.unwrap_or_default()
+                    ),
+                )
             }
         }
     }
@@ -139,18 +148,14 @@ impl<'a> Admission<'a> {
         let Some(limit) = op.checked_sub(1).and_then(|index| self.limits.get(index)) else {
             return Refusal::unavailable("ledger");
         };
-        let (rule, is_rate) =
-            (limit.name.as_str(), matches!(self.step.ops.get(op), Some((_, Op::Rate { .. }))));
+        let (rule, is_rate) = (limit.name.as_str(), matches!(self.step.ops.get(op), Some((_, Op::Rate { .. }))));
         let code = if is_rate { Code::RateLimited } else { Code::QuotaExceeded };
         match wait_ms {
             _ if limit.on_exceed == OnExceed::StopConversation => Refusal::stopped(rule),
             Some(ms) if is_rate || ms <= SHORT_WAIT_MS => Refusal::new(
                 code,
                 rule,
-                format!(
-                    "The limit `{rule}` is reached; wait {} before you call again.",
-                    spoken(ms)
-                ),
+                format!("The limit `{rule}` is reached; wait {} before you call again.", spoken(ms)),
             )
             .retry_after(ms),
             Some(ms) => {
@@ -163,17 +168,14 @@ impl<'a> Admission<'a> {
             None => Refusal::new(
                 Code::QuotaExceeded,
                 rule,
-                format!(
-                    "This call alone is more than the limit `{rule}` allows; do not retry it, and tell the user."
-                ),
+                format!("This call alone is more than the limit `{rule}` allows; do not retry it, and tell the user."),
             ),
         }
     }
 }
 
 fn turn(case: &Case, tool: &Tool) -> Turn {
-    let (rules, name, key) =
-        (&case.revision.policy.conversation, case.call.tool, case.revision.keys.fact_key());
+    let (rules, name, key) = (&case.revision.policy.conversation, case.call.tool, case.revision.keys.fact_key());
     let digests = |run: &Vec<String>| run.iter().map(|name| Digest::of(&[name])).collect();
     Turn {
         tool: Digest::of(&[name]),
@@ -184,18 +186,8 @@ fn turn(case: &Case, tool: &Tool) -> Turn {
         repeats: rules.repeats,
         cycles: rules.cycles,
         remember_tools: rules.longest_forbidden,
-        forbidden_after: rules
-            .forbidden_before
-            .get(name)
-            .into_iter()
-            .flatten()
-            .map(digests)
-            .collect(),
-        requires: tool
-            .requires
-            .iter()
-            .map(|it| canonical::fact(key, &it.tool, &case.arguments, &it.same))
-            .collect(),
+        forbidden_after: rules.forbidden_before.get(name).into_iter().flatten().map(digests).collect(),
+        requires: tool.requires.iter().map(|it| canonical::fact(key, &it.tool, &case.arguments, &it.same)).collect(),
     }
 }
 
@@ -205,17 +197,10 @@ fn limit_op(case: &Case, limit: &Limit, charge: Charge) -> (Key, Op) {
     let soft = limit.on_exceed == OnExceed::Alert;
     let (kind, op) = match charge {
         Charge::Rate { per_ms, burst } => ("rate", Op::Rate { per_ms, burst, soft }),
-        Charge::Calls { window, max } => {
-            ("calls", Op::Count { span: span(window), max, amount: 1, soft })
-        }
-        Charge::Sum { window, max, amount } => {
-            ("sum", Op::Count { span: span(window), max, amount, soft })
-        }
+        Charge::Calls { window, max } => ("calls", Op::Count { span: span(window), max, amount: 1, soft }),
+        Charge::Sum { window, max, amount } => ("sum", Op::Count { span: span(window), max, amount, soft }),
     };
-    let owner = limit
-        .shared
-        .as_ref()
-        .map_or([case.revision.policy.name.as_str(), &limit.name], |shared| ["", shared]);
+    let owner = limit.shared.as_ref().map_or([case.revision.policy.name.as_str(), &limit.name], |shared| ["", shared]);
     let mut name = Digester::default();
     let mut add = |parts: &[&str]| parts.iter().for_each(|part| name.part(part.as_bytes()));
     add(&[kind]);
@@ -224,9 +209,7 @@ fn limit_op(case: &Case, limit: &Limit, charge: Charge) -> (Key, Op) {
         match scope {
             Scope::Tenant => add(&["tenant", &case.call.caller.tenant]),
             Scope::User => add(&["user", &case.call.caller.user]),
-            Scope::Conversation => {
-                add(&[["conversation"].as_slice(), &case.conversation.parts()].concat())
-            }
+            Scope::Conversation => add(&[["conversation"].as_slice(), &case.conversation.parts()].concat()),
             Scope::Agent => add(&["agent", &case.call.caller.agent]),
             Scope::Client => add(&["client", case.call.client()]),
             Scope::Tool => add(&["tool", case.call.tool]),

@@ -4,7 +4,7 @@ use content::{
     Masker,
     json::{self, Object},
 };
-use policy::{Definition, Tool};
+use policy::{Definition, Policy, Tool};
 use serde_json::{Map, Value};
 
 use crate::{Code, Refusal};
@@ -45,20 +45,13 @@ impl<'a> Arguments<'a> {
             Ok(_) => (Value::Null, Some("they are not an object".into())),
             Err(error) => (Value::Null, Some(error)),
         };
-        Self {
-            value,
-            sent: text.into(),
-            recorded,
-            recorded_set_args: String::new(),
-            added: Vec::new(),
-            unreadable,
-        }
+        Self { value, sent: text.into(), recorded, recorded_set_args: String::new(), added: Vec::new(), unreadable }
     }
 
     pub(crate) fn require_readable(&self) -> Result<(), Refusal> {
-        self.unreadable.as_ref().map_or(Ok(()), |error| {
-            Err(Refusal::invalid("json", &format!("the JSON cannot be used: {error}")))
-        })
+        self.unreadable
+            .as_ref()
+            .map_or(Ok(()), |error| Err(Refusal::invalid("json", &format!("the JSON cannot be used: {error}"))))
     }
 
     /// Applies `set_args`. What the caller sent under the same names is replaced.
@@ -78,56 +71,40 @@ impl<'a> Arguments<'a> {
         let sent = object.text().into_owned();
         drop(object);
         let set = Value::Object(set);
-        (self.sent, self.recorded_set_args) =
-            (sent.into(), masker.json(&set.to_string(), &set).into_owned());
+        (self.sent, self.recorded_set_args) = (sent.into(), masker.json(&set.to_string(), &set).into_owned());
     }
 
     /// Stage 3.
     pub(crate) fn validate(
         &self,
+        policy: &Policy,
         tool: &Tool,
         definition: Option<&Definition>,
     ) -> Result<(), Refusal> {
         let setting = |key: &str| format!("tools.{}.{key}", tool.name);
         let names = || self.value.as_object().into_iter().flat_map(Map::keys).map(String::as_str);
         if let Some(allowed) = tool.allow_params()
-            && let Some(extra) = names().find(|name| {
-                !allowed.iter().any(|allowed| allowed == name) && !self.added.contains(name)
-            })
+            && let Some(extra) =
+                names().find(|name| !allowed.iter().any(|allowed| allowed == name) && !self.added.contains(name))
         {
-            let others = if allowed.is_empty() {
-                "none is".into()
-            } else {
-                format!("only `{}`", allowed.join("`, `"))
-            };
-            return Err(Refusal::invalid(
-                setting("allow_params"),
-                &format!("`{extra:.100}` is not allowed, {others}"),
-            ));
+            let others = if allowed.is_empty() { "none is".into() } else { format!("only `{}`", allowed.join("`, `")) };
+            return Err(Refusal::invalid(setting("allow_params"), &format!("`{extra:.100}` is not allowed, {others}")));
         }
         // Go's decoder would take `Amount` for `amount`, which a rule on `args.amount` never saw.
-        let is_declared =
-            |name: &str| definition.is_some_and(|definition| definition.declares(name));
-        if let Some(twin) =
-            names().filter(|name| !is_declared(name)).find(|name| self.has_twin(name, definition))
-        {
+        if let Some(twin) = self.case_twin(policy, tool, definition) {
             return Err(Refusal::invalid(
                 "json",
                 &format!("`{twin:.100}` differs from another argument's name only in case"),
             ));
         }
         if let Some(max) = tool.max_depth.filter(|&max| json::depth(&self.value) > max) {
-            return Err(Refusal::invalid(
-                "content.max_depth",
-                &format!("they are nested more than {max} levels deep"),
-            ));
+            return Err(Refusal::invalid("content.max_depth", &format!("they are nested more than {max} levels deep")));
         }
         match definition.map(|definition| definition.check(&self.value)) {
             Some(Ok(Err(fault))) => return Err(Refusal::invalid("schema", &fault)),
             Some(Err(fault)) => {
-                let message = format!(
-                    "The tool's own schema cannot be used ({fault:.200}); do not retry, and tell the user."
-                );
+                let message =
+                    format!("The tool's own schema cannot be used ({fault:.200}); do not retry, and tell the user.");
                 return Err(Refusal::new(Code::UpstreamFailed, "schema", message));
             }
             _ => {}
@@ -135,11 +112,24 @@ impl<'a> Arguments<'a> {
         tool.check_params(&self.value).map_err(|fault| Refusal::invalid(setting("params"), &fault))
     }
 
-    fn has_twin(&self, name: &str, definition: Option<&Definition>) -> bool {
-        let folded = json::fold_case(name);
-        let differs_in_case = |other: &str| other != name && json::fold_case(other) == folded;
-        folded != name && self.value.get(folded.as_ref()).is_some()
-            || self.added.iter().copied().any(differs_in_case)
-            || definition.is_some_and(|definition| definition.has_case_twin(&folded))
+    /// An argument that the schema does not declare, and that differs only in case from another
+    /// that is sent, declared or read by the policy.
+    fn case_twin(&self, policy: &Policy, tool: &Tool, definition: Option<&Definition>) -> Option<&str> {
+        let sent = self.value.as_object()?.keys().map(String::as_str);
+        let mut undeclared =
+            sent.clone().filter(|name| !definition.is_some_and(|definition| definition.declares(name))).peekable();
+        undeclared.peek()?;
+        // Each folded name with its one spelling, or with none if it has several.
+        let mut spellings = foldhash::HashMap::<_, Option<&str>>::default();
+        for name in sent
+            .chain(definition.and_then(Definition::properties).into_iter().flatten())
+            .chain(policy.arguments_read(tool))
+        {
+            spellings
+                .entry(json::fold_case(name))
+                .and_modify(|held| *held = held.filter(|&held| held == name))
+                .or_insert(Some(name));
+        }
+        undeclared.find(|name| spellings.get(&json::fold_case(name)) == Some(&None))
     }
 }

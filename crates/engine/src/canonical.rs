@@ -50,8 +50,7 @@ fn digest<'a>(
 
 /// Returns false if `value` holds a number that parsing may have rounded.
 fn add(digester: &mut Digester, value: &Value) -> bool {
-    let mut tagged =
-        |tag: &[u8], bytes: &[u8]| [tag, bytes].into_iter().for_each(|part| digester.part(part));
+    let mut tagged = |tag: &[u8], bytes: &[u8]| [tag, bytes].into_iter().for_each(|part| digester.part(part));
     match value {
         Value::Null => tagged(b"0", b""),
         Value::Bool(value) => tagged(b"b", &[u8::from(*value)]),
@@ -59,9 +58,7 @@ fn add(digester: &mut Digester, value: &Value) -> bool {
         Value::Number(number) => match (number.as_i128(), number.as_f64().unwrap_or_default()) {
             (Some(int), _) => tagged(b"i", &int.to_le_bytes()),
             (None, double) if double.abs() >= EXACT_DOUBLES => return false,
-            (None, double) if double.fract() == 0.0 => {
-                tagged(b"i", &(double as i128).to_le_bytes())
-            }
+            (None, double) if double.fract() == 0.0 => tagged(b"i", &(double as i128).to_le_bytes()),
             (None, double) => tagged(b"d", &double.to_le_bytes()),
         },
         Value::Array(items) => {

@@ -3,10 +3,7 @@
 use policy::{Definition, Denied, Mode, Tool, Vars};
 use uuid::Uuid;
 
-use crate::{
-    Call, Code, Refusal, Revision, admission::Admission, arguments::Arguments,
-    conversation::Conversation,
-};
+use crate::{Call, Code, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation};
 
 pub(crate) struct Case<'a> {
     pub(crate) id: Uuid,
@@ -17,6 +14,8 @@ pub(crate) struct Case<'a> {
     pub(crate) tool: Option<&'a Tool>,
     pub(crate) arguments: Arguments<'a>,
     pub(crate) allowed_by: &'a str,
+    /// Whether `set_args` has been applied, if the tool has any.
+    is_filled: bool,
 }
 
 /// Where a call goes.
@@ -34,12 +33,10 @@ impl<'a> Case<'a> {
             revision,
             call,
             conversation: Conversation::of(&revision.policy.name, call),
-            tool: revision
-                .policy
-                .tool(call.tool)
-                .filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
+            tool: revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
             arguments: Arguments::read(call.arguments, max_json_depth, &revision.masker),
             allowed_by: "",
+            is_filled: false,
         }
     }
 
@@ -49,41 +46,38 @@ impl<'a> Case<'a> {
         self.arguments.require_readable()?;
         // Before the rules, so that they see what the tool will see.
         let filled = tool.set_args(&self.vars(tool)).collect::<Result<_, _>>();
-        let filled = filled.map_err(|fault| {
-            Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault)
-        })?;
+        let filled = filled.map_err(|fault| Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault))?;
         self.arguments.fill(filled, &self.revision.masker);
+        self.is_filled = true;
         self.allowed_by = self.authorize(tool)?;
-        self.arguments.validate(tool, self.definition(tool))?;
+        self.arguments.validate(&self.revision.policy, tool, self.definition(tool))?;
         Admission::plan(self, tool)
     }
 
-    /// Whether a refusal is only recorded. Arguments that cannot be read cannot be passed on either.
+    /// Whether a refusal is only recorded. Arguments that cannot be read, or that lack what `set_args`
+    /// must put in, are not fit to be passed on.
     pub(crate) fn is_observed(&self) -> bool {
-        self.revision.policy.mode == Mode::Observe && self.arguments.require_readable().is_ok()
+        self.revision.policy.mode == Mode::Observe
+            && self.arguments.require_readable().is_ok()
+            && (self.is_filled || self.tool.is_none())
     }
 
     pub(crate) fn route(&self) -> Result<Route<'a>, Refusal> {
         let name = self.call.tool;
         let Some(tool) = self.tool else {
-            let offered = self
-                .revision
-                .unlisted(name)
-                .map(|(upstream, definition)| Route { upstream, definition });
+            let offered = self.revision.unlisted(name).map(|(upstream, definition)| Route { upstream, definition });
             return offered.ok_or_else(|| Refusal::no_such_tool(name));
         };
         let rule = || format!("tools.{}.upstream", tool.name);
         let Some(upstream) = tool.upstream.as_deref() else {
-            let message =
-                format!("`{name}` runs inside the agent and cannot be called here; do not retry.");
+            let message = format!("`{name}` runs inside the agent and cannot be called here; do not retry.");
             return Err(Refusal::new(Code::NotAllowed, rule(), message));
         };
         match self.definition(tool) {
             Some(definition) => Ok(Route { upstream, definition }),
             None if self.revision.catalog.contains_key(upstream) => {
-                let message = format!(
-                    "`{name}` is not among the accepted tools of its server; do not retry, and tell the user."
-                );
+                let message =
+                    format!("`{name}` is not among the accepted tools of its server; do not retry, and tell the user.");
                 Err(Refusal::new(Code::NotAllowed, rule(), message))
             }
             None => Err(Refusal::unreachable(name)),
@@ -97,10 +91,8 @@ impl<'a> Case<'a> {
 
     fn authorize(&self, tool: &'a Tool) -> Result<&'a str, Refusal> {
         let forbid = |rule: &str| {
-            let message = format!(
-                "This call to `{}` is not allowed; do not retry it, and tell the user.",
-                self.call.tool
-            );
+            let message =
+                format!("This call to `{}` is not allowed; do not retry it, and tell the user.", self.call.tool);
             Refusal::new(Code::NotAllowed, rule, message)
         };
         self.revision.policy.authorize(&self.vars(tool)).map_err(|denied| match denied {

@@ -34,18 +34,12 @@ impl<'a> Conversation<'a> {
     pub(crate) fn of(policy: &str, call: &Call<'a>) -> Self {
         let caller = call.caller;
         let id = match caller.conversation.as_deref().or(call.conversation).unwrap_or_default() {
-            long if long.len() > MAX_ID => {
-                format!("{long:.48}…{}", Digest::of(&[long]).as_str()).into()
-            }
+            long if long.len() > MAX_ID => format!("{long:.48}…{}", Digest::of(&[long]).as_str()).into(),
             id => Cow::Borrowed(id),
         };
         let agent = if id.is_empty() { caller.agent.as_str() } else { "" };
-        let name = Name {
-            tenant: caller.tenant.as_str().into(),
-            user: caller.user.as_str().into(),
-            agent: agent.into(),
-            id,
-        };
+        let name =
+            Name { tenant: caller.tenant.as_str().into(), user: caller.user.as_str().into(), agent: agent.into(), id };
         Self { key: name.key(policy), name }
     }
 
@@ -106,11 +100,8 @@ impl Engine {
         let stops = refusal.code == Code::ConversationStopped;
         // A call that only met an earlier stop must not stop again what was resumed meanwhile.
         let stop = stops && refusal.rule != crate::admission::ALREADY_STOPPED;
-        let op = Op::Refusal {
-            idle_ms: case.conversation.idle_ms(),
-            max_refusals: policy.conversation.max_refusals,
-            stop,
-        };
+        let op =
+            Op::Refusal { idle_ms: case.conversation.idle_ms(), max_refusals: policy.conversation.max_refusals, stop };
         let Ok(Verdict::Applied(readings)) =
             self.ledger.apply(&single(case.id, "refusal", case.conversation.key, op)).await
         else {
@@ -122,10 +113,7 @@ impl Engine {
         }
         // At every such call, so that the roster keeps it as long as the stop lasts.
         let member = serde_json::to_string(&case.conversation.name).unwrap_or_default();
-        self.ledger
-            .apply(&single(case.id, "enrol", stopped_roster(&policy.name), Op::Enrol { member }))
-            .await
-            .ok();
+        self.ledger.apply(&single(case.id, "enrol", stopped_roster(&policy.name), Op::Enrol { member })).await.ok();
         if !is(Standing::JustStopped) {
             return Refusal::stopped(crate::admission::ALREADY_STOPPED);
         }
@@ -135,35 +123,24 @@ impl Engine {
     }
 
     /// Revives the stopped conversations of `policy` that match `filter`, with fresh caps.
-    pub async fn resume(
-        &self,
-        policy: &str,
-        filter: &StoppedFilter,
-    ) -> Result<Vec<Resumed>, ledger::Error> {
+    pub async fn resume(&self, policy: &str, filter: &StoppedFilter) -> Result<Vec<Resumed>, ledger::Error> {
         let members = self.ledger.roster(&stopped_roster(policy), filter.since_ms).await?;
         let names = members.iter().filter_map(|member| serde_json::from_str::<Name>(member).ok());
         let names: Vec<_> = names.filter(|name| name.matches(filter)).collect();
         let mut resumed = Vec::new();
         for names in names.chunks(100) {
-            let ops = names
-                .iter()
-                .map(|name| (name.key(policy), Op::Resume { since_ms: filter.since_ms }))
-                .collect();
-            let Verdict::Applied(readings) = self
-                .ledger
-                .apply(&Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops }))
-                .await?
+            let ops = names.iter().map(|name| (name.key(policy), Op::Resume { since_ms: filter.since_ms })).collect();
+            let Verdict::Applied(readings) =
+                self.ledger.apply(&Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops })).await?
             else {
                 return Err(ledger::Error::Unavailable("Redis took too long".into()));
             };
-            resumed.extend(names.iter().zip(readings).filter(|&(_, reading)| reading == 1).map(
-                |(name, _)| Resumed {
-                    tenant: name.tenant.to_string(),
-                    user: name.user.to_string(),
-                    agent: name.agent.to_string(),
-                    id: name.id.to_string(),
-                },
-            ));
+            resumed.extend(names.iter().zip(readings).filter(|&(_, reading)| reading == 1).map(|(name, _)| Resumed {
+                tenant: name.tenant.to_string(),
+                user: name.user.to_string(),
+                agent: name.agent.to_string(),
+                id: name.id.to_string(),
+            }));
         }
         Ok(resumed)
     }

@@ -14,10 +14,7 @@ use crate::{
 pub trait Dispatch {
     type Reply;
 
-    fn send(
-        self,
-        target: Target<'_>,
-    ) -> impl Future<Output = Result<(Self::Reply, Status), Failure>> + Send;
+    fn send(self, target: Target<'_>) -> impl Future<Output = Result<(Self::Reply, Status), Failure>> + Send;
 }
 
 /// A call that may run. Only the engine can make one.
@@ -46,7 +43,9 @@ pub enum Reach {
     NotSent,
     /// The upstream turned the request away, and would again.
     Rejected,
-    /// The upstream was too busy, or broke.
+    /// The upstream was too busy to take it.
+    Busy,
+    /// The upstream said that it broke, which may have been after the tool ran.
     Faulted,
     /// The tool may have run.
     Unknown,
@@ -55,11 +54,7 @@ pub enum Reach {
 impl Failure {
     pub(crate) fn explain(&self, tool: &str, writes: bool) -> (Status, Refusal) {
         let failed = |next: &str| {
-            Refusal::new(
-                Code::UpstreamFailed,
-                "upstream",
-                format!("The server of `{tool}` failed to answer; {next}."),
-            )
+            Refusal::new(Code::UpstreamFailed, "upstream", format!("The server of `{tool}` failed to answer; {next}."))
         };
         match self.reach {
             Reach::NotSent => (Status::Failed, Refusal::unreachable(tool)),
@@ -69,10 +64,14 @@ impl Failure {
                 );
                 (Status::Unknown, Refusal::new(Code::OutcomeUnknown, "upstream", message))
             }
-            Reach::Faulted | Reach::Unknown if !writes => {
+            Reach::Faulted if writes => (
+                Status::Unknown,
+                failed("the call may have taken effect, so check before you repeat it, and tell the user"),
+            ),
+            Reach::Busy | Reach::Faulted | Reach::Unknown => {
                 (Status::Failed, failed("try again in a moment").retry_after(1000))
             }
-            _ => (Status::Failed, failed("do not retry, and tell the user")),
+            Reach::Rejected => (Status::Failed, failed("do not retry, and tell the user")),
         }
     }
 }

@@ -14,6 +14,8 @@ mod records;
 mod refusal;
 mod revision;
 
+use std::sync::Arc;
+
 use alerts::Alerts;
 pub use call::{Call, Door};
 use case::Case;
@@ -28,7 +30,7 @@ pub use revision::{Revision, Unidentified};
 
 pub struct Engine {
     ledger: Ledger,
-    records: Box<dyn Records>,
+    records: Arc<dyn Records>,
     alerts: Alerts,
     max_json_depth: usize,
 }
@@ -42,7 +44,7 @@ pub struct Explanation {
 }
 
 impl Engine {
-    pub fn new(ledger: Ledger, records: Box<dyn Records>, max_json_depth: usize) -> Self {
+    pub fn new(ledger: Ledger, records: Arc<dyn Records>, max_json_depth: usize) -> Self {
         Self { ledger, records, alerts: Alerts::default(), max_json_depth }
     }
 
@@ -75,11 +77,7 @@ impl Engine {
     }
 
     /// Decides a call that the caller will run itself. Returns its ticket, and the arguments to use.
-    pub async fn begin(
-        &self,
-        revision: &Revision,
-        call: &Call<'_>,
-    ) -> Result<(Ticket, String), Refusal> {
+    pub async fn begin(&self, revision: &Revision, call: &Call<'_>) -> Result<(Ticket, String), Refusal> {
         let mut case = Case::open(revision, call, self.max_json_depth);
         let permit = self.decide(&mut case, None).await?;
         Ok((permit.hand_over(), case.arguments.sent.into_owned()))
@@ -88,10 +86,8 @@ impl Engine {
     /// Settles and records a call that [`Self::begin`] let through, here or at another node.
     pub async fn finish(&self, ticket: Ticket, status: Status) -> Result<(), Refusal> {
         if ticket.has_expired() {
-            let failure = Failure {
-                reach: Reach::Unknown,
-                detail: "it was reported after its permit had expired".into(),
-            };
+            let failure =
+                Failure { reach: Reach::Unknown, detail: "it was reported after its permit had expired".into() };
             let (status, refusal) = failure.explain(&ticket.tool, ticket.writes);
             Permit::new(self, ticket).close(status, &failure.detail).await;
             return Err(refusal);
@@ -116,11 +112,7 @@ impl Engine {
     }
 
     /// Stages 2 to 6, up to the execution. `unroutable` is why the call has nowhere to go.
-    async fn decide(
-        &self,
-        case: &mut Case<'_>,
-        unroutable: Option<&Refusal>,
-    ) -> Result<Permit<'_>, Refusal> {
+    async fn decide(&self, case: &mut Case<'_>, unroutable: Option<&Refusal>) -> Result<Permit<'_>, Refusal> {
         let admitted = match case.examine() {
             // After authorization, so that only a caller who may use the tool learns of its upstream.
             Ok(_) if let Some(refusal) = unroutable => Err(refusal.clone()),
@@ -136,14 +128,12 @@ impl Engine {
         alerts.iter().for_each(|alert| self.alerts.raise(alert, case.call));
 
         let observed = case.is_observed() && unroutable.is_none();
-        let recorded =
-            self.records.keep(&records::decision(case, admitted.as_ref().err(), observed, alerts));
+        let recorded = self.records.keep(&records::decision(case, admitted.as_ref().err(), observed, alerts));
         let admitted = match admitted {
             Err(refusal) if !observed => return Err(refusal),
             admitted => admitted.ok(),
         };
-        let (step, settlement) =
-            admitted.map(|admitted| (admitted.step, admitted.settlement)).unzip();
+        let (step, settlement) = admitted.map(|admitted| (admitted.step, admitted.settlement)).unzip();
         let permit = match recorded {
             Ok(position) => Permit::issue(self, case, settlement, position).await,
             Err(error) => Err(error),
@@ -152,10 +142,7 @@ impl Engine {
             Box::pin(self.ledger.undo(&step)).await.ok();
         }
         permit.map_err(|error| {
-            self.alerts.raise(
-                &format!("calls are refused because they cannot be recorded: {error}"),
-                case.call,
-            );
+            self.alerts.raise(&format!("calls are refused because they cannot be recorded: {error}"), case.call);
             Refusal::unavailable("audit")
         })
     }

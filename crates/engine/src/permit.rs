@@ -91,8 +91,7 @@ impl<'a> Permit<'a> {
         settlement: Option<Settlement>,
         position: u64,
     ) -> io::Result<Self> {
-        let (effect, timeout) =
-            case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
+        let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
         let timeout_ms = timeout.as_millis() as u64;
         let tool = case.call.tool.into();
         let ticket = Ticket {
@@ -112,8 +111,7 @@ impl<'a> Permit<'a> {
             tokio::task::yield_now().await;
             engine.records.write(position)
         };
-        safe.inspect_err(|_| permit.record(Status::Failed, "its decision could not be written"))
-            .map(|()| permit)
+        safe.inspect_err(|_| permit.record(Status::Failed, "its decision could not be written")).map(|()| permit)
     }
 
     pub(crate) fn ticket(&self) -> &Ticket {
@@ -143,19 +141,13 @@ impl<'a> Permit<'a> {
             _ => return,
         };
         // Awaited, so that the caller's next call sees it. If it is lost, a `requires` asks for the call again.
-        Box::pin(self.engine.ledger.apply(&single(self.ticket.id, "settle", conversation, op)))
-            .await
-            .ok();
+        Box::pin(self.engine.ledger.apply(&single(self.ticket.id, "settle", conversation, op))).await.ok();
     }
 
     fn record(&mut self, status: Status, detail: &str) {
         if std::mem::take(&mut self.is_open)
-            && let Err(error) = self.engine.records.keep(&records::outcome(
-                self.ticket.id,
-                self.ticket.began_us,
-                status,
-                detail,
-            ))
+            && let Err(error) =
+                self.engine.records.keep(&records::outcome(self.ticket.id, self.ticket.began_us, status, detail))
         {
             tracing::error!(call = %self.ticket.id, %error, "an outcome could not be recorded");
         }

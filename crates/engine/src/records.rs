@@ -21,19 +21,11 @@ pub(crate) fn now_us() -> i64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
-pub(crate) fn decision(
-    case: &mut Case,
-    refusal: Option<&Refusal>,
-    observed: bool,
-    alerts: Vec<String>,
-) -> Record {
+pub(crate) fn decision(case: &mut Case, refusal: Option<&Refusal>, observed: bool, alerts: Vec<String>) -> Record {
     let (call, revision) = (case.call, case.revision);
     let masked = |text: &str| revision.masker.text(text).into_owned();
-    let mut tool = if case.tool.is_some_and(|tool| tool.name == call.tool) {
-        call.tool.into()
-    } else {
-        masked(call.tool)
-    };
+    let mut tool =
+        if case.tool.is_some_and(|tool| tool.name == call.tool) { call.tool.into() } else { masked(call.tool) };
     tool.truncate(tool.floor_char_boundary(policy::MAX_TOOL_NAME));
     let decision = Decision {
         call_id: case.id.as_bytes().to_vec().into(),
@@ -54,6 +46,7 @@ pub(crate) fn decision(
         message: refusal.map(|refusal| masked(&refusal.message)).unwrap_or_default(),
         observed,
         alerts,
+        repeats: 0,
     };
     Record { event: Some(Event::Decision(decision)) }
 }

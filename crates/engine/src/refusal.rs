@@ -1,5 +1,3 @@
-use std::time::Duration;
-
 use policy::Fault;
 
 /// Why a call did not run, or did not return. Each door translates it once.
@@ -46,13 +44,7 @@ impl Code {
 
 impl Refusal {
     pub(crate) fn new(code: Code, rule: impl Into<String>, message: impl Into<String>) -> Self {
-        Self {
-            code,
-            rule: rule.into(),
-            message: message.into(),
-            retryable: false,
-            retry_after_ms: None,
-        }
+        Self { code, rule: rule.into(), message: message.into(), retryable: false, retry_after_ms: None }
     }
 
     pub(crate) fn retry_after(self, ms: u64) -> Self {
@@ -84,15 +76,13 @@ impl Refusal {
         Self::new(
             Code::NotAllowed,
             rule,
-            format!(
-                "The call is not allowed, because it cannot be checked ({}); {next}.",
-                fault.message
-            ),
+            format!("The call is not allowed, because it cannot be checked ({}); {next}.", fault.message),
         )
     }
 
     pub(crate) fn stopped(rule: &str) -> Self {
-        let message = "This conversation is stopped until an operator resumes it; call no more tools, and tell the user.";
+        let message =
+            "This conversation is stopped until an operator resumes it; call no more tools, and tell the user.";
         Self::new(Code::ConversationStopped, rule, message)
     }
 
@@ -106,19 +96,18 @@ impl Refusal {
     }
 
     pub(crate) fn unreachable(tool: &str) -> Self {
-        let message = format!(
-            "`{tool}` did not run, because its server cannot be reached; try again in a moment."
-        );
+        let message = format!("`{tool}` did not run, because its server cannot be reached; try again in a moment.");
         Self::new(Code::UpstreamFailed, "upstream", message).retry_after(1000)
     }
 }
 
 /// A wait in words, rounded up to what a model or a person can use.
-pub(crate) fn spoken(ms: u64) -> humantime::FormattedDuration {
-    let seconds = ms.div_ceil(1000).max(1);
-    humantime::format_duration(Duration::from_secs(if seconds > 120 {
-        seconds.next_multiple_of(60)
-    } else {
-        seconds
-    }))
+pub(crate) fn spoken(ms: u64) -> String {
+    match ms.div_ceil(1000) {
+        ..=1 => "1 second".into(),
+        seconds @ 2..=120 => format!("{seconds} seconds"),
+        seconds @ 121..=7200 => format!("{} minutes", seconds.div_ceil(60)),
+        seconds @ 7201..=172_800 => format!("{} hours", (seconds - 1).div_ceil(3600)),
+        seconds => format!("{} days", (seconds - 1).div_ceil(86_400)),
+    }
 }

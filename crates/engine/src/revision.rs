@@ -33,9 +33,7 @@ impl Revision {
         match self.verifier.verify(token).await {
             Ok(caller) => self.policy.identity.admit(caller).map_err(Unidentified::Invalid),
             Err(Rejected::Invalid(reason)) => Err(Unidentified::Invalid(reason)),
-            Err(error @ Rejected::IssuerUnreachable) => {
-                Err(Unidentified::Unavailable(error.to_string()))
-            }
+            Err(error @ Rejected::IssuerUnreachable) => Err(Unidentified::Unavailable(error.to_string())),
         }
     }
 
@@ -54,20 +52,10 @@ impl Revision {
                 shown.push(definition.json.clone());
             }
             let is_shown = |&(name, tool): &(&str, &Tool)| {
-                observing
-                    || self.policy.may_show(&Vars {
-                        caller,
-                        client,
-                        name,
-                        tool,
-                        args: None,
-                        now_us: 0,
-                    })
+                observing || self.policy.may_show(&Vars { caller, client, name, tool, args: None, now_us: 0 })
             };
             shown.extend(
-                names
-                    .filter(is_shown)
-                    .filter_map(|(name, tool)| tool.present(name, definition, !observing).ok()),
+                names.filter(is_shown).filter_map(|(name, tool)| tool.present(name, definition, !observing).ok()),
             );
         }
         shown
@@ -75,17 +63,13 @@ impl Revision {
 
     /// The first upstream that offers `name`, if the policy does not list it.
     pub(crate) fn unlisted(&self, name: &str) -> Option<(&str, &Definition)> {
-        let mut upstreams =
-            self.policy.upstreams.iter().filter(|_| self.policy.tool(name).is_none());
-        upstreams.find_map(|upstream| {
-            Some((upstream.name.as_str(), self.catalog.get(&upstream.name)?.get(name)?))
-        })
+        let mut upstreams = self.policy.upstreams.iter().filter(|_| self.policy.tool(name).is_none());
+        upstreams.find_map(|upstream| Some((upstream.name.as_str(), self.catalog.get(&upstream.name)?.get(name)?)))
     }
 
     fn definitions(&self) -> impl Iterator<Item = (&str, &Definition)> {
         self.policy.upstreams.iter().flat_map(|upstream| {
-            let definitions =
-                self.catalog.get(&upstream.name).into_iter().flat_map(|listing| listing.iter());
+            let definitions = self.catalog.get(&upstream.name).into_iter().flat_map(|listing| listing.iter());
             definitions.map(|definition| (upstream.name.as_str(), definition))
         })
     }

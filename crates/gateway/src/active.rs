@@ -41,6 +41,8 @@ pub struct Active {
 struct Held {
     keys: Option<Arc<Keyring>>,
     pins: Catalog,
+    /// What was last logged of tools that cannot be served as the policy or the upstream has them.
+    notices: Vec<String>,
 }
 
 impl Active {
@@ -73,21 +75,34 @@ impl Active {
         catalog.extend(held.pins.clone());
 
         let current = self.live();
-        let install =
-            |version, policy| self.install(version, policy, keys, &catalog, current.as_deref());
+        let install = |version, policy| self.install(version, policy, keys, &catalog, current.as_deref());
         let installed = update.policy.map(|(version, policy)| install(version, policy));
         if let (None | Some(Err(_)), Some(current)) = (&installed, &current) {
             if current.revision.keys == *keys {
                 let revision = Revision { catalog: catalog.clone(), ..current.revision.clone() };
-                self.live.store(Some(Arc::new(Live {
-                    revision,
-                    upstreams: Arc::clone(&current.upstreams),
-                })));
+                self.live.store(Some(Arc::new(Live { revision, upstreams: Arc::clone(&current.upstreams) })));
             } else {
                 install(current.revision.version, Arc::clone(&current.revision.policy))?;
             }
         }
+        let notices = self.live().map(|live| self.notices(&live.revision)).unwrap_or_default();
+        notices.iter().filter(|notice| !held.notices.contains(notice)).for_each(|notice| tracing::warn!("{notice}"));
+        held.notices = notices;
         installed.unwrap_or(Ok(()))
+    }
+
+    fn notices(&self, revision: &Revision) -> Vec<String> {
+        let listings = self.listings.borrow();
+        let changed = revision
+            .catalog
+            .iter()
+            .filter(|(name, pin)| listings.get(*name).is_some_and(|listed| listed.json != pin.json));
+        let changed = changed.map(|(name, _)| {
+            format!(
+                "the tools of `{name}` differ from its pin, which stays in force; `pawlgate policy accept` takes them"
+            )
+        });
+        changed.chain(revision.policy.unoffered(&revision.catalog).take(20)).collect()
     }
 
     pub(crate) fn set_listing(&self, upstream: &str, listing: Listing) {
@@ -111,14 +126,9 @@ impl Active {
         catalog: &Catalog,
         current: Option<&Live>,
     ) -> Result<(), String> {
-        let upstreams =
-            Upstreams::new(&policy, keys, &self.outbound, current.map(|live| &*live.upstreams))?;
+        let upstreams = Upstreams::new(&policy, keys, &self.outbound, current.map(|live| &*live.upstreams))?;
         let masker = Masker::new(upstreams.secret_values()).map_err(|error| error.to_string())?;
-        let verifier = Verifier::new(
-            &policy.identity.trust,
-            keys,
-            current.map(|live| &live.revision.verifier),
-        );
+        let verifier = Verifier::new(&policy.identity.trust, keys, current.map(|live| &live.revision.verifier));
         let revision = Revision {
             version,
             policy,

@@ -50,33 +50,21 @@ impl Active {
 
     /// `live`, or a later one, with the tools of the upstream of `tool` if they can be had.
     /// Without `tool`, with those of every upstream.
-    pub async fn with_tools(
-        &self,
-        live: Arc<Live>,
-        caller: &Caller,
-        tool: Option<&str>,
-    ) -> Arc<Live> {
+    pub async fn with_tools(&self, live: Arc<Live>, caller: &Caller, tool: Option<&str>) -> Arc<Live> {
         let revision = &live.revision;
         let is_needed = |name: &str| {
             tool.is_none_or(|tool| {
-                revision
-                    .policy
-                    .tool(tool)
-                    .is_some_and(|tool| tool.upstream.as_deref() == Some(name))
+                revision.policy.tool(tool).is_some_and(|tool| tool.upstream.as_deref() == Some(name))
             })
         };
         let names = revision.policy.upstreams.iter().map(|upstream| upstream.name.as_str());
-        let missing: Vec<_> =
-            names.filter(|name| !revision.catalog.contains_key(*name) && is_needed(name)).collect();
+        let missing: Vec<_> = names.filter(|name| !revision.catalog.contains_key(*name) && is_needed(name)).collect();
         if missing.is_empty() {
             return live;
         }
-        Box::pin(timeout(
-            PATIENCE,
-            join_all(missing.into_iter().map(|name| self.list(&live, name, Some(caller)))),
-        ))
-        .await
-        .ok();
+        Box::pin(timeout(PATIENCE, join_all(missing.into_iter().map(|name| self.list(&live, name, Some(caller))))))
+            .await
+            .ok();
         self.live().unwrap_or(live)
     }
 
@@ -87,11 +75,7 @@ impl Active {
             let round = async {
                 let Some(live) = self.live() else { return std::future::pending().await };
                 let mut all = std::pin::pin!(join_all(
-                    live.revision.policy.upstreams.iter().map(|upstream| self.list(
-                        &live,
-                        &upstream.name,
-                        None
-                    ))
+                    live.revision.policy.upstreams.iter().map(|upstream| self.list(&live, &upstream.name, None))
                 ));
                 let early = timeout(PATIENCE, &mut all).await;
                 self.discovery.has_tried_all.store(true, Ordering::Relaxed);
@@ -115,27 +99,19 @@ impl Active {
         let Some(caller) = (if server.needs_caller() { caller } else { Some(&nobody) }) else {
             return true;
         };
-        let (asked, attempt) = (
-            Instant::now(),
-            Arc::clone(self.discovery.attempts.lock().entry(name.into()).or_default()),
-        );
+        let (asked, attempt) =
+            (Instant::now(), Arc::clone(self.discovery.attempts.lock().entry(name.into()).or_default()));
         let mut attempt = attempt.lock().await;
-        if attempt.ended.is_some_and(|ended| ended > asked)
-            && !(attempt.failed && server.needs_caller())
-        {
+        if attempt.ended.is_some_and(|ended| ended > asked) && !(attempt.failed && server.needs_caller()) {
             return !attempt.failed;
         }
         let listed = match timeout(LIST_TIMEOUT, server.list_tools(caller)).await {
-            Ok(Ok(json)) => Listing::parse(json)
-                .map_err(|error| format!("a tool's definition is malformed: {error}")),
+            Ok(Ok(json)) => Listing::parse(json).map_err(|error| format!("a tool's definition is malformed: {error}")),
             Ok(Err(failure)) => Err(failure.detail),
             Err(_) => Err("it did not answer in time".into()),
         };
-        let was_failing = std::mem::replace(
-            &mut *attempt,
-            Attempt { ended: Some(Instant::now()), failed: listed.is_err() },
-        )
-        .failed;
+        let was_failing =
+            std::mem::replace(&mut *attempt, Attempt { ended: Some(Instant::now()), failed: listed.is_err() }).failed;
         match listed {
             Ok(listing) => {
                 self.set_listing(name, listing);
@@ -143,10 +119,9 @@ impl Active {
                     tracing::info!("the upstream `{name}` answers again");
                 }
             }
-            Err(error) if !was_failing => tracing::warn!(
-                "cannot list the tools of the upstream `{name}`: {}",
-                live.revision.masker.text(&error)
-            ),
+            Err(error) if !was_failing => {
+                tracing::warn!("cannot list the tools of the upstream `{name}`: {}", live.revision.masker.text(&error))
+            }
             Err(_) => {}
         }
         !attempt.failed

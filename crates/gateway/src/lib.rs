@@ -24,21 +24,13 @@ pub struct Gateway {
 
 impl Gateway {
     /// Answers a request to `/mcp`.
-    pub async fn mcp(
-        self: Arc<Self>,
-        request: Request<Incoming>,
-        address: Arc<str>,
-    ) -> Response<Body> {
+    pub async fn mcp(self: Arc<Self>, request: Request<Incoming>, address: Arc<str>) -> Response<Body> {
         mcp::serve(self, request, address).await
     }
 
     /// The keys with which upstreams check `Pawlgate-Caller`.
     pub fn jwks(&self) -> Response<Body> {
-        match self
-            .active
-            .live()
-            .and_then(|live| serde_json::to_string(&live.revision.keys.jwks().ok()?).ok())
-        {
+        match self.active.live().and_then(|live| serde_json::to_string(&live.revision.keys.jwks().ok()?).ok()) {
             Some(keys) => json_response(StatusCode::OK, keys),
             None => json_response(StatusCode::SERVICE_UNAVAILABLE, r#"{"keys":[]}"#),
         }
@@ -48,8 +40,6 @@ impl Gateway {
 fn json_response(status: StatusCode, json: impl Into<Body>) -> Response<Body> {
     let mut response = Response::new(json.into());
     *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }

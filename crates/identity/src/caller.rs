@@ -35,28 +35,14 @@ pub struct ClaimNames {
 impl Caller {
     pub fn anonymous(user: &str, tenant: &str) -> Self {
         let claims = Value::Object(serde_json::Map::new());
-        let fingerprint =
-            blake3::keyed_hash(blake3::hash(tenant.as_bytes()).as_bytes(), user.as_bytes()).into();
-        Self {
-            user: user.into(),
-            tenant: tenant.into(),
-            claims,
-            expires: u64::MAX,
-            fingerprint,
-            ..Self::default()
-        }
+        let fingerprint = blake3::keyed_hash(blake3::hash(tenant.as_bytes()).as_bytes(), user.as_bytes()).into();
+        Self { user: user.into(), tenant: tenant.into(), claims, expires: u64::MAX, fingerprint, ..Self::default() }
     }
 
     /// Leaves `user` empty if the claims name none.
-    pub(crate) fn from_claims(
-        claims: Value,
-        names: &ClaimNames,
-        fingerprint: [u8; 32],
-    ) -> Result<Self, String> {
+    pub(crate) fn from_claims(claims: Value, names: &ClaimNames, fingerprint: [u8; 32]) -> Result<Self, String> {
         let find = |chosen: &Option<String>, usual: &[&str]| match chosen {
-            Some(name) => claims
-                .get(name)
-                .or_else(|| name.split('.').try_fold(&claims, |value, key| value.get(key))),
+            Some(name) => claims.get(name).or_else(|| name.split('.').try_fold(&claims, |value, key| value.get(key))),
             None => usual.iter().find_map(|name| claims.get(name)),
         };
         let tenant = match (text(find(&names.tenant, &["tenant"])), &names.tenant) {

@@ -47,20 +47,14 @@ pub(crate) struct KeySet {
 
 impl KeySet {
     pub(crate) fn new(keys: impl IntoIterator<Item = Jwk>) -> Self {
-        let for_signing = keys
-            .into_iter()
-            .filter(|key| key.common.public_key_use != Some(PublicKeyUse::Encryption));
-        let keys = for_signing
-            .filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));
+        let for_signing = keys.into_iter().filter(|key| key.common.public_key_use != Some(PublicKeyUse::Encryption));
+        let keys = for_signing.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));
         Self { keys: keys.collect(), made: Instant::now() }
     }
 
     /// The keys that may have signed a token with this header.
     pub(crate) fn candidates(&self, header: &Header) -> impl Iterator<Item = &DecodingKey> {
-        let named = self
-            .keys
-            .iter()
-            .filter(|(id, _)| header.kid.is_none() || id.is_none() || *id == header.kid);
+        let named = self.keys.iter().filter(|(id, _)| header.kid.is_none() || id.is_none() || *id == header.kid);
         named.map(|(_, key)| key).filter(|key| key.family().algorithms().contains(&header.alg))
     }
 }
@@ -74,11 +68,7 @@ pub(crate) struct RemoteKeys {
 
 impl RemoteKeys {
     pub(crate) fn new(issuer: Issuer) -> Arc<Self> {
-        Arc::new(Self {
-            issuer,
-            keys: ArcSwapOption::empty(),
-            next_fetch: Mutex::new(Instant::now()),
-        })
+        Arc::new(Self { issuer, keys: ArcSwapOption::empty(), next_fetch: Mutex::new(Instant::now()) })
     }
 
     /// The keys, fetched first if none fits `header`. `None` if the issuer has never been reached.
@@ -130,8 +120,7 @@ impl RemoteKeys {
             Some(url) => url.clone(),
             None => {
                 let base = self.issuer.url.trim_end_matches('/');
-                let found: Discovery =
-                    get_json(&format!("{base}/.well-known/openid-configuration")).await?;
+                let found: Discovery = get_json(&format!("{base}/.well-known/openid-configuration")).await?;
                 if !self.issuer.is(&found.issuer) {
                     return Err(format!("its discovery document is for {}", found.issuer).into());
                 }
@@ -139,11 +128,7 @@ impl RemoteKeys {
             }
         };
         // One key of an unknown kind must not spoil the set.
-        let keys = get_json::<Keys>(&url)
-            .await?
-            .keys
-            .into_iter()
-            .filter_map(|key| serde_json::from_value(key).ok());
+        let keys = get_json::<Keys>(&url).await?.keys.into_iter().filter_map(|key| serde_json::from_value(key).ok());
         Some(KeySet::new(keys))
             .filter(|set| !set.keys.is_empty())
             .ok_or_else(|| format!("{url} holds no usable key").into())
@@ -157,8 +142,7 @@ async fn get_json<T: DeserializeOwned>(url: &str) -> Result<T, Failure> {
     if !is_trustworthy_url(&url) {
         return Err(format!("{url} is not HTTPS").into());
     }
-    let builder =
-        reqwest::Client::builder().timeout(FETCH_TIMEOUT).https_only(url.scheme() == "https");
+    let builder = reqwest::Client::builder().timeout(FETCH_TIMEOUT).https_only(url.scheme() == "https");
     let builder = if url.scheme() == "https" { builder } else { builder.no_proxy() };
     let mut response = builder.build()?.get(url).send().await?.error_for_status()?;
     let mut body = Vec::new();

@@ -26,9 +26,7 @@ const OWN_ISSUER: &str = "pawlgate";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error(
-        "the root secret has {0} bytes and needs at least 32; `openssl rand -hex 32` makes one"
-    )]
+    #[error("the root secret has {0} bytes and needs at least 32; `openssl rand -hex 32` makes one")]
     ShortSecret(usize),
     #[error("`{0}` is a claim that Pawlgate sets itself")]
     ReservedClaim(String),

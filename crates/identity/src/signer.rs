@@ -24,8 +24,7 @@ impl Signer {
     }
 
     pub(crate) fn sign(&self, claims: &Value) -> Result<String> {
-        let header =
-            Header { kid: self.public.common.key_id.clone(), ..Header::new(Algorithm::EdDSA) };
+        let header = Header { kid: self.public.common.key_id.clone(), ..Header::new(Algorithm::EdDSA) };
         jsonwebtoken::encode(&header, claims, &self.key)
     }
 }

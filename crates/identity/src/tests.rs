@@ -23,10 +23,7 @@ async fn only_live_tokens_of_the_same_root_verify() {
     let verifier = Verifier::new(&Trust::default(), &keys, None);
     let soon = unix_seconds() + 60;
     let caller = verifier.verify(root(b'a').mint(token(soon)).unwrap().as_bytes()).await.unwrap();
-    assert_eq!(
-        (caller.user.as_str(), caller.tenant.as_str(), caller.scopes.len()),
-        ("ann", "acme", 2)
-    );
+    assert_eq!((caller.user.as_str(), caller.tenant.as_str(), caller.scopes.len()), ("ann", "acme", 2));
 
     for (token, reason) in [
         (root(b'a').mint(token(unix_seconds() - 1)).unwrap(), "expired"),
@@ -41,10 +38,7 @@ async fn only_live_tokens_of_the_same_root_verify() {
 #[test]
 fn extra_claims_cannot_stand_in_for_the_real_ones() {
     let claims = json!({"conversation": "other"}).as_object().unwrap().clone();
-    assert!(matches!(
-        root(b'a').mint(AgentToken { claims, ..token(1) }),
-        Err(Error::ReservedClaim(_))
-    ));
+    assert!(matches!(root(b'a').mint(AgentToken { claims, ..token(1) }), Err(Error::ReservedClaim(_))));
 }
 
 #[test]
@@ -57,10 +51,7 @@ fn a_seal_opens_only_as_its_own_kind_and_under_its_own_key() {
     let keys = |policy, version| root(b'a').keyring(policy, version).unwrap();
     let sealed = keys("support", 1).seal(&Kind::<0>("x".into()));
     assert_eq!(keys("support", 1).open(sealed.as_bytes()), Some(Kind::<0>("x".into())));
-    assert_eq!(
-        keys("support", 1).open::<Kind<1>>(sealed.replace("pawl_one", "pawl_two").as_bytes()),
-        None
-    );
+    assert_eq!(keys("support", 1).open::<Kind<1>>(sealed.replace("pawl_one", "pawl_two").as_bytes()), None);
     assert_eq!(keys("billing", 1).open::<Kind<0>>(sealed.as_bytes()), None);
     assert_eq!(keys("support", 2).open::<Kind<0>>(sealed.as_bytes()), None);
     assert_eq!(root(b'a').open::<Kind<0>>(sealed.as_bytes()), None);
@@ -74,16 +65,10 @@ fn claims_are_found_by_name_or_path() {
         roles: Some("realm.roles".into()),
         ..Default::default()
     };
-    let claims = json!({"sub": 7, "https://x.example/org": "acme", "realm": {"roles": ["a"]}, "scp": ["r"], "act": {"act": {}}});
+    let claims =
+        json!({"sub": 7, "https://x.example/org": "acme", "realm": {"roles": ["a"]}, "scp": ["r"], "act": {"act": {}}});
     let caller = Caller::from_claims(claims, &names, [0; 32]).unwrap();
-    assert_eq!(
-        (caller.user.as_str(), caller.tenant.as_str(), caller.delegation_depth),
-        ("7", "acme", 2)
-    );
+    assert_eq!((caller.user.as_str(), caller.tenant.as_str(), caller.delegation_depth), ("7", "acme", 2));
     assert_eq!((caller.roles, caller.scopes), (vec!["a".to_owned()], vec!["r".to_owned()]));
-    assert!(
-        Caller::from_claims(json!({"sub": "ann"}), &names, [0; 32])
-            .unwrap_err()
-            .contains("names its tenant")
-    );
+    assert!(Caller::from_claims(json!({"sub": "ann"}), &names, [0; 32]).unwrap_err().contains("names its tenant"));
 }

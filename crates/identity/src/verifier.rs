@@ -61,16 +61,11 @@ pub struct Verifier {
 impl Verifier {
     /// Keeps what it can of `previous`: all of it if nothing changed, else the keys of the same issuers.
     pub fn new(trust: &Trust, keys: &Keyring, previous: Option<&Arc<Self>>) -> Arc<Self> {
-        if let Some(same) =
-            previous.filter(|previous| previous.trust == *trust && previous.own == keys.issuer)
-        {
+        if let Some(same) = previous.filter(|previous| previous.trust == *trust && previous.own == keys.issuer) {
             return Arc::clone(same);
         }
         let remote = trust.issuers.iter().map(|issuer| {
-            let known = previous
-                .iter()
-                .flat_map(|previous| &previous.remote)
-                .find(|remote| remote.issuer == *issuer);
+            let known = previous.iter().flat_map(|previous| &previous.remote).find(|remote| remote.issuer == *issuer);
             known.cloned().unwrap_or_else(|| RemoteKeys::new(issuer.clone()))
         });
         let (remote, verified) = (remote.collect(), Cache::new(CACHED_TOKENS));
@@ -87,11 +82,7 @@ impl Verifier {
                 caller
             }
         };
-        if caller.expires <= unix_seconds() {
-            Err(invalid("the token has expired"))
-        } else {
-            Ok(caller)
-        }
+        if caller.expires <= unix_seconds() { Err(invalid("the token has expired")) } else { Ok(caller) }
     }
 
     async fn check(&self, token: &[u8]) -> Result<Caller, Rejected> {
@@ -111,21 +102,15 @@ impl Verifier {
                 header.alg
             )));
         }
-        let issuer =
-            unverified.claims.iss.ok_or_else(|| invalid("the token has no `iss` claim"))?;
+        let issuer = unverified.claims.iss.ok_or_else(|| invalid("the token has no `iss` claim"))?;
         let (claims, names) = if issuer == OWN_ISSUER {
-            (
-                decode(token, &header, &KeySet::new(self.own.clone()), &[OWN_ISSUER])?,
-                &ClaimNames::default(),
-            )
+            (decode(token, &header, &KeySet::new(self.own.clone()), &[OWN_ISSUER])?, &ClaimNames::default())
         } else {
             // One issuer may be listed once for each of several audiences.
             let listed = self.remote.iter().filter(|remote| remote.issuer.is(&issuer));
-            let audiences: Vec<_> =
-                listed.clone().map(|remote| remote.issuer.audience.as_str()).collect();
-            let remote = { listed }
-                .next()
-                .ok_or_else(|| invalid("the token's issuer is not among `identity.issuers`"))?;
+            let audiences: Vec<_> = listed.clone().map(|remote| remote.issuer.audience.as_str()).collect();
+            let remote =
+                { listed }.next().ok_or_else(|| invalid("the token's issuer is not among `identity.issuers`"))?;
             let keys = remote.get(&header).await.ok_or(Rejected::IssuerUnreachable)?;
             (decode(token, &header, &keys, &audiences)?, &self.trust.claims)
         };
@@ -133,21 +118,14 @@ impl Verifier {
     }
 }
 
-fn decode(
-    token: &[u8],
-    header: &Header,
-    keys: &KeySet,
-    audiences: &[&str],
-) -> Result<Value, Rejected> {
+fn decode(token: &[u8], header: &Header, keys: &KeySet, audiences: &[&str]) -> Result<Value, Rejected> {
     let mut validation = Validation::new(header.alg);
     validation.set_audience(audiences);
     validation.set_required_spec_claims(&["exp", "aud"]);
     (validation.validate_nbf, validation.leeway) = (true, NOT_BEFORE_LEEWAY);
     let mut reason = "the token is signed with a key that its issuer does not list".into();
     for key in keys.candidates(header) {
-        match jsonwebtoken::decode(token, key, &validation)
-            .map_err(jsonwebtoken::errors::Error::into_kind)
-        {
+        match jsonwebtoken::decode(token, key, &validation).map_err(jsonwebtoken::errors::Error::into_kind) {
             Ok(token) => return Ok(token.claims),
             Err(ErrorKind::ExpiredSignature) => return Err(invalid("the token has expired")),
             Err(ErrorKind::ImmatureSignature) => return Err(invalid("the token is not valid yet")),

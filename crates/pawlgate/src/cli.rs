@@ -1,9 +1,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use chrono::{DateTime, NaiveDate, NaiveTime};
-use clap::{
-    Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser,
-};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser};
 
 use crate::{demo, operator, server};
 
@@ -45,23 +43,20 @@ pub(crate) enum Command {
 
 impl Cli {
     pub(crate) fn from_environment() -> Self {
-        Self::from_arg_matches(&with_variables(Self::command()).get_matches())
-            .unwrap_or_else(|error| error.exit())
+        Self::from_arg_matches(&with_variables(Self::command()).get_matches()).unwrap_or_else(|error| error.exit())
     }
 }
 
 /// Gives every flag its `PAWLGATE_*` variable.
 fn with_variables(command: clap::Command) -> clap::Command {
-    let with_variable = |arg: Arg| match arg
-        .get_long()
-        .map(|flag| format!("PAWLGATE_{}", flag.to_uppercase().replace('-', "_")))
-    {
-        Some(variable) if matches!(arg.get_action(), ArgAction::SetTrue) => {
-            arg.env(variable).value_parser(BoolishValueParser::new())
-        }
-        Some(variable) => arg.env(variable).hide_env_values(true),
-        None => arg,
-    };
+    let with_variable =
+        |arg: Arg| match arg.get_long().map(|flag| format!("PAWLGATE_{}", flag.to_uppercase().replace('-', "_"))) {
+            Some(variable) if matches!(arg.get_action(), ArgAction::SetTrue) => {
+                arg.env(variable).value_parser(BoolishValueParser::new())
+            }
+            Some(variable) => arg.env(variable).hide_env_values(true),
+            None => arg,
+        };
     command.mut_args(with_variable).mut_subcommands(with_variables)
 }
 
@@ -76,26 +71,18 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
 /// A time, a date in UTC, or a duration that counts back from now. Gives microseconds since the Unix epoch.
 pub(crate) fn time(text: &str) -> Result<i64, String> {
     let ago = || {
-        Some(
-            SystemTime::now()
-                .duration_since(UNIX_EPOCH)
-                .ok()?
-                .saturating_sub(duration(text).ok()?)
-                .as_micros() as i64,
-        )
+        Some(SystemTime::now().duration_since(UNIX_EPOCH).ok()?.saturating_sub(duration(text).ok()?).as_micros() as i64)
     };
-    let date = || {
-        Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().timestamp_micros())
-    };
+    let date = || Some(text.parse::<NaiveDate>().ok()?.and_time(NaiveTime::MIN).and_utc().timestamp_micros());
     let exact = DateTime::parse_from_rfc3339(text).ok().map(|time| time.timestamp_micros());
-    exact.or_else(date).or_else(ago).ok_or_else(|| {
-        "write how long ago (`2h`), a date (`2027-01-31`) or a time (`2027-01-31T09:00:00Z`)".into()
-    })
+    exact
+        .or_else(date)
+        .or_else(ago)
+        .ok_or_else(|| "write how long ago (`2h`), a date (`2027-01-31`) or a time (`2027-01-31T09:00:00Z`)".into())
 }
 
 /// A size such as `4MiB`, in bytes.
 pub(crate) fn size(text: &str) -> Result<usize, String> {
-    let bytes =
-        text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
+    let bytes = text.parse::<bytesize::ByteSize>().ok().and_then(|size| usize::try_from(size.0).ok());
     bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "write a size such as `512KiB` or `4MiB`".into())
 }

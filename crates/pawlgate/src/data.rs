@@ -38,9 +38,8 @@ impl Folder {
             File::create(path.join("lock"))
         };
         let lock = create().with_context(|| format!("cannot use {} for data", path.display()))?;
-        lock.try_lock().map_err(|_| {
-            anyhow!("another pawlgate is using {}; give this one its own --data", path.display())
-        })?;
+        lock.try_lock()
+            .map_err(|_| anyhow!("another pawlgate is using {}; give this one its own --data", path.display()))?;
         Ok(Self { path: path.to_owned(), _lock: lock })
     }
 
@@ -60,8 +59,7 @@ impl Folder {
         let file = self.path.join("secret");
         if !file.exists() {
             let mut secret = [0; 32];
-            aws_lc_rs::rand::fill(&mut secret)
-                .map_err(|_| anyhow!("the system gives no random numbers"))?;
+            aws_lc_rs::rand::fill(&mut secret).map_err(|_| anyhow!("the system gives no random numbers"))?;
             write_private(&file, &STANDARD.encode(secret))?;
         }
         read_root(&file)
@@ -74,21 +72,22 @@ impl Folder {
 
 pub(crate) fn read_admin(folder: &Path) -> Result<Admin> {
     let text = fs::read(folder.join(ADMIN_FILE)).with_context(|| {
-        format!("no control plane is known in {}; give --data of a `pawlgate run`, or --control and --admin-token", folder.display())
+        format!(
+            "no control plane is known in {}; give --data of a `pawlgate run`, or --control and --admin-token",
+            folder.display()
+        )
     })?;
     Ok(serde_json::from_slice(&text)?)
 }
 
 pub(crate) fn read_root(file: &Path) -> Result<Root> {
-    let secret = fs::read(file)
-        .with_context(|| format!("cannot read the secret file {}", file.display()))?;
+    let secret = fs::read(file).with_context(|| format!("cannot read the secret file {}", file.display()))?;
     Root::new(&secret).with_context(|| file.display().to_string())
 }
 
 fn write_private(path: &Path, text: &str) -> io::Result<()> {
     let draft = path.with_extension("new");
-    let mut file =
-        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     writeln!(file, "{text}")?;
     file.sync_all()?;
     fs::rename(draft, path)

@@ -23,19 +23,14 @@ fn main() -> ExitCode {
     let cli = Cli::from_environment();
     let quiet = matches!(cli.command, Command::Demo(_)).then_some("error");
     let filter = EnvFilter::new(cli.log.as_deref().or(quiet).unwrap_or("info"));
-    let logs = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_writer(std::io::stderr);
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     logs.with_ansi(std::io::stderr().is_terminal()).init();
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
 
     // On one core, work stealing only costs.
     let has_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
     let runtime =
-        if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }
-            .enable_all()
-            .build();
+        if has_one_core { Builder::new_current_thread() } else { Builder::new_multi_thread() }.enable_all().build();
     match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(execute(cli))) {
         Ok(code) => code,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,

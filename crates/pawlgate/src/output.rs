@@ -41,17 +41,13 @@ impl Output {
 
 /// Text from users and servers must not steer the terminal.
 fn visible(text: &str, allowed: &[char]) -> String {
-    let steers = |char: char| {
-        char.is_control() || matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
+    let steers = |char: char| char.is_control() || matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()
-        .map(|char| {
-            if steers(char) && !allowed.contains(&char) {
-                char.escape_default().to_string()
-            } else {
-                char.into()
-            }
-        })
+        .map(
+            |char| {
+                if steers(char) && !allowed.contains(&char) { char.escape_default().to_string() } else { char.into() }
+            },
+        )
         .collect()
 }
 
@@ -67,9 +63,8 @@ pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {
 pub(crate) fn describe(error: &anyhow::Error) -> String {
     let mut text = String::new();
     for cause in error.chain() {
-        let cause = cause
-            .downcast_ref::<tonic::Status>()
-            .map_or_else(|| cause.to_string(), |status| status.message().into());
+        let cause =
+            cause.downcast_ref::<tonic::Status>().map_or_else(|| cause.to_string(), |status| status.message().into());
         if !text.contains(&cause) {
             text.extend([if text.is_empty() { "" } else { ": " }, &cause]);
         }

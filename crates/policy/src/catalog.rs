@@ -67,12 +67,8 @@ impl Listing {
 
 impl Definition {
     /// The names of its arguments, if its schema lists any.
-    pub(crate) fn properties(&self) -> Option<impl Iterator<Item = &str>> {
-        let properties = self
-            .schema
-            .get("properties")?
-            .as_object()
-            .filter(|properties| !properties.is_empty())?;
+    pub fn properties(&self) -> Option<impl Iterator<Item = &str>> {
+        let properties = self.schema.get("properties")?.as_object().filter(|properties| !properties.is_empty())?;
         Some(properties.keys().map(String::as_str))
     }
 
@@ -80,25 +76,16 @@ impl Definition {
         self.schema.get("properties").is_some_and(|properties| properties.get(argument).is_some())
     }
 
-    /// Whether one of its arguments has this name once its case is folded.
-    pub fn has_case_twin(&self, folded: &str) -> bool {
-        self.properties()
-            .is_some_and(|mut names| names.any(|name| content::json::fold_case(name) == folded))
-    }
-
     /// Checks arguments against the tool's own schema. The outer error is a fault of the schema.
     pub fn check(&self, args: &Value) -> Result<Result<(), String>, &str> {
-        let built = self.validator.get_or_init(|| {
-            jsonschema::validator_for(&self.schema).map_err(|error| error.to_string())
-        });
+        let built =
+            self.validator.get_or_init(|| jsonschema::validator_for(&self.schema).map_err(|error| error.to_string()));
         built.as_ref().map(|validator| validate(validator, args)).map_err(String::as_str)
     }
 }
 
 fn find_mirrored(schema: &Value, pointer: &str, found: &mut Vec<(String, String)>) {
-    for (name, property) in
-        schema.get("properties").and_then(Value::as_object).into_iter().flatten()
-    {
+    for (name, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten() {
         let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
         find_mirrored(property, &pointer, found);
         if let Some(header) = property.get("x-mcp-header").and_then(Value::as_str) {

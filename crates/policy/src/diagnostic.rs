@@ -20,11 +20,7 @@ pub struct Diagnostics(pub Vec<Diagnostic>);
 
 impl Diagnostics {
     pub(crate) fn add(&mut self, place: Place, message: impl Into<String>) {
-        self.0.push(Diagnostic {
-            line: place.line.max(1),
-            column: place.column.max(1),
-            message: message.into(),
-        });
+        self.0.push(Diagnostic { line: place.line.max(1), column: place.column.max(1), message: message.into() });
     }
 
     /// Notes the error of `result`, if it is one.
@@ -44,14 +40,8 @@ impl Diagnostics {
         for Diagnostic { line, column, message } in self.0.iter().take(MAX_SHOWN) {
             writeln!(text, "{file}:{line}:{column}: {message}").ok();
             let from = column.saturating_sub(EXCERPT_CHARS / 2);
-            let chars = lines
-                .get(line - 1)
-                .into_iter()
-                .flat_map(|line| line.chars())
-                .skip(from)
-                .take(EXCERPT_CHARS);
-            let excerpt: String =
-                chars.map(|char| if char.is_control() { ' ' } else { char }).collect();
+            let chars = lines.get(line - 1).into_iter().flat_map(|line| line.chars()).skip(from).take(EXCERPT_CHARS);
+            let excerpt: String = chars.map(|char| if char.is_control() { ' ' } else { char }).collect();
             if !excerpt.trim().is_empty() {
                 writeln!(text, "    {excerpt}\n    {:>width$}", "^", width = column - from).ok();
             }
@@ -72,18 +62,12 @@ impl fmt::Display for Diagnostics {
 impl std::error::Error for Diagnostics {}
 
 /// "no `kind` named `name`", with the nearest of `known`, or all of them if none is near and they are few.
-pub(crate) fn unknown<'a>(
-    kind: &str,
-    name: &str,
-    known: impl IntoIterator<Item = &'a str>,
-) -> String {
+pub(crate) fn unknown<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let known: Vec<_> = known.into_iter().collect();
     let distance = |other: &&str| strsim::osa_distance(&name.to_lowercase(), &other.to_lowercase());
     let length = name.chars().count();
-    let comparable = known
-        .iter()
-        .copied()
-        .filter(|other| length <= 200 && other.chars().count().abs_diff(length) <= length / 2 + 1);
+    let comparable =
+        known.iter().copied().filter(|other| length <= 200 && other.chars().count().abs_diff(length) <= length / 2 + 1);
     match comparable.min_by_key(distance).filter(|nearest| distance(nearest) <= length / 3 + 1) {
         Some(nearest) => format!("no {kind} named `{name}`; closest is `{nearest}`"),
         None if (1..=16).contains(&known.len()) => {

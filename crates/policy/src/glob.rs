@@ -26,11 +26,7 @@ pub(crate) fn wildcard(pattern: &[u8], text: &[u8], star: u8) -> bool {
     };
     let middle = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
     middle
-        .and_then(|middle| {
-            pieces.try_fold(middle, |rest, piece| {
-                rest.get(memmem::find(rest, piece)? + piece.len()..)
-            })
-        })
+        .and_then(|middle| pieces.try_fold(middle, |rest, piece| rest.get(memmem::find(rest, piece)? + piece.len()..)))
         .is_some()
 }
 

@@ -99,11 +99,7 @@ impl Policy {
     }
 
     /// The names under which callers know the tool that `upstream` calls `name`.
-    pub fn names_of<'a>(
-        &'a self,
-        upstream: &'a str,
-        name: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a Tool)> {
+    pub fn names_of<'a>(&'a self, upstream: &'a str, name: &'a str) -> impl Iterator<Item = (&'a str, &'a Tool)> {
         self.tools.names_of(upstream, name)
     }
 
@@ -122,6 +118,33 @@ impl Policy {
         tool.limits.iter().filter_map(|&index| self.limits.get(index))
     }
 
+    /// Says which tools, named in full, their upstream does not offer.
+    pub fn unoffered(&self, catalog: &Catalog) -> impl Iterator<Item = String> {
+        self.tools.list.iter().filter(|tool| !tool.is_glob).filter_map(|tool| {
+            let (upstream, listing) = catalog.get_key_value(tool.upstream.as_ref()?)?;
+            let (name, known) =
+                (tool.upstream_name(&tool.name), listing.iter().map(|definition| definition.name.as_str()));
+            listing
+                .get(name)
+                .is_none()
+                .then(|| format!("the upstream `{upstream}` has {}", diagnostic::unknown("pinned tool", name, known)))
+        })
+    }
+
+    /// The top-level arguments that the policy reads of a call to `tool`.
+    pub fn arguments_read<'a>(&'a self, tool: &'a Tool) -> impl Iterator<Item = &'a str> {
+        let conditions =
+            self.rules_of(tool).map(|rule| &rule.selector).chain(self.limits_of(tool).map(|limit| &limit.selector));
+        let expressions = conditions
+            .filter_map(|selector| selector.when.as_ref())
+            .chain(self.limits_of(tool).filter_map(Limit::summand));
+        let named = expressions.flat_map(|expression| &expression.uses.arguments).chain(tool.params.keys());
+        let named = named
+            .chain(tool.requires.iter().flat_map(|requirement| &requirement.same))
+            .chain(tool.set_args.iter().map(|(name, _)| name));
+        named.map(String::as_str).chain(tool.resource.iter().flat_map(|resource| resource.template.arguments()))
+    }
+
     /// How many rules and limits there are.
     pub fn size(&self) -> (usize, usize) {
         (self.rules.len(), self.limits.len())
@@ -136,27 +159,17 @@ impl Identity {
     /// Whether a caller with a good token may call at all. A workload becomes its own user.
     pub fn admit(&self, mut caller: Arc<Caller>) -> Result<Arc<Caller>, String> {
         if caller.user.is_empty() {
-            let subject = caller
-                .claims
-                .get("sub")
-                .and_then(|subject| subject.as_str())
-                .unwrap_or_default()
-                .to_owned();
+            let subject = caller.claims.get("sub").and_then(|subject| subject.as_str()).unwrap_or_default().to_owned();
             if subject.is_empty() || !glob::any(&self.workloads, &subject) {
                 return Err("the token names no user".into());
             }
             Arc::make_mut(&mut caller).user = subject;
         }
-        if glob::any(&self.service_accounts, &caller.user)
-            && !glob::any(&self.workloads, &caller.user)
-        {
+        if glob::any(&self.service_accounts, &caller.user) && !glob::any(&self.workloads, &caller.user) {
             return Err(format!("`{}` is a service account, and must act for a user", caller.user));
         }
         if caller.delegation_depth > self.max_delegation_depth {
-            return Err(format!(
-                "the token was delegated more than {} times",
-                self.max_delegation_depth
-            ));
+            return Err(format!("the token was delegated more than {} times", self.max_delegation_depth));
         }
         Ok(caller)
     }
@@ -165,14 +178,10 @@ impl Identity {
 /// The JSON Schema of the policy format, for editors.
 pub fn json_schema() -> String {
     let settings = schemars::generate::SchemaSettings::draft07();
-    format!(
-        "{:#}\n",
-        settings.into_generator().into_root_schema_for::<document::Document>().as_value()
-    )
+    format!("{:#}\n", settings.into_generator().into_root_schema_for::<document::Document>().as_value())
 }
 
 /// Whether `name` can be the name of a policy or an upstream.
 pub fn is_valid_name(name: &str) -> bool {
-    (1..=64).contains(&name.chars().count())
-        && name.chars().all(|char| char.is_alphanumeric() || "-_.".contains(char))
+    (1..=64).contains(&name.chars().count()) && name.chars().all(|char| char.is_alphanumeric() || "-_.".contains(char))
 }

@@ -68,6 +68,10 @@ pub enum Charge {
 }
 
 impl Limit {
+    pub(crate) fn summand(&self) -> Option<&Expression> {
+        if let Kind::Sum { of, .. } = &self.kind { Some(of) } else { None }
+    }
+
     /// `None` if the limit does not count this call.
     pub fn charge(&self, vars: &Vars) -> Result<Option<Charge>, Fault> {
         if !self.selector.matches(vars, &OnceCell::new())? {
@@ -77,19 +81,14 @@ impl Limit {
             Kind::Rate { rate, burst } => {
                 let rate = match rate {
                     Setting::Fixed(rate) => *rate,
-                    Setting::Computed(rate) => Rate::parse(&rate.text(vars)?)
-                        .map_err(|_| rate.fault("does not give a rate"))?,
+                    Setting::Computed(rate) => {
+                        Rate::parse(&rate.text(vars)?).map_err(|_| rate.fault("does not give a rate"))?
+                    }
                 };
-                let burst =
-                    burst.as_ref().map_or(Ok(rate.calls.max(1.0)), |burst| burst.get(vars))?;
-                Charge::Rate {
-                    per_ms: rate.calls / (rate.per.as_secs_f64() * 1e3),
-                    burst: burst.min(MAX_CALLS) as u64,
-                }
+                let burst = burst.as_ref().map_or(Ok(rate.calls.max(1.0)), |burst| burst.get(vars))?;
+                Charge::Rate { per_ms: rate.calls / (rate.per.as_secs_f64() * 1e3), burst: burst.min(MAX_CALLS) as u64 }
             }
-            Kind::Calls { window, max } => {
-                Charge::Calls { window: *window, max: max.get(vars)?.min(MAX_CALLS) as u64 }
-            }
+            Kind::Calls { window, max } => Charge::Calls { window: *window, max: max.get(vars)?.min(MAX_CALLS) as u64 },
             Kind::Sum { window, of, max } => Charge::Sum {
                 window: *window,
                 max: millionths(max.get(vars)?.min(MAX_SUM), f64::floor),
@@ -117,20 +116,11 @@ impl Setting<f64> {
 
 impl Rate {
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let malformed =
-            || format!("`{text}` is not a rate; write one such as `50/s`, `600/m` or `10/5m`");
+        let malformed = || format!("`{text}` is not a rate; write one such as `50/s`, `600/m` or `10/5m`");
         let (calls, per) = text.split_once('/').ok_or_else(malformed)?;
-        let calls = calls
-            .trim()
-            .parse()
-            .ok()
-            .filter(|calls| (1e-3..=1e9).contains(calls))
-            .ok_or_else(malformed)?;
+        let calls = calls.trim().parse().ok().filter(|calls| (1e-3..=1e9).contains(calls)).ok_or_else(malformed)?;
         let per = per.trim();
         let count = if per.starts_with(|char: char| char.is_ascii_digit()) { "" } else { "1" };
-        Ok(Self {
-            calls,
-            per: crate::compile::duration(&format!("{count}{per}")).map_err(|_| malformed())?,
-        })
+        Ok(Self { calls, per: crate::compile::duration(&format!("{count}{per}")).map_err(|_| malformed())? })
     }
 }

@@ -29,8 +29,7 @@ impl From<Location> for Place {
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for At<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Spanned::deserialize(deserializer)
-            .map(|spanned| Self { value: spanned.value, place: spanned.defined.into() })
+        Spanned::deserialize(deserializer).map(|spanned| Self { value: spanned.value, place: spanned.defined.into() })
     }
 }
 

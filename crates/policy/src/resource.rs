@@ -33,9 +33,7 @@ impl Resource {
     pub(crate) fn parse(source: &str) -> Result<Self, String> {
         let template = Template::parse(source)?;
         let mut separators = vec![b'/'];
-        for (index, _) in
-            template.0.iter().enumerate().filter(|(_, part)| matches!(part, Part::Slot(_)))
-        {
+        for (index, _) in template.0.iter().enumerate().filter(|(_, part)| matches!(part, Part::Slot(_))) {
             let between = match template.0.get(index + 1..) {
                 Some([Part::Slot(_), ..]) => "",
                 Some([Part::Text(text), Part::Slot(_), ..]) if !text.contains('/') => text,
@@ -44,7 +42,9 @@ impl Resource {
             let before = separators.len();
             separators.extend(between.bytes().filter(u8::is_ascii_punctuation));
             if separators.len() == before {
-                return Err("two values need `/` or other punctuation between them, or one could pass for the other".into());
+                return Err(
+                    "two values need `/` or other punctuation between them, or one could pass for the other".into()
+                );
             }
         }
         Ok(Self { template, separators })
@@ -64,12 +64,10 @@ impl Resource {
         let mut rendered = Rendered::new();
         for part in &template.0 {
             match part {
-                Part::Text(text) => rendered.extend(
-                    text.bytes().map(|byte| if is_pattern && byte == b'*' { STAR } else { byte }),
-                ),
-                Part::Slot(path) => {
-                    rendered.extend_from_slice(value(path)?.as_deref().unwrap_or(&[STAR]))
+                Part::Text(text) => {
+                    rendered.extend(text.bytes().map(|byte| if is_pattern && byte == b'*' { STAR } else { byte }))
                 }
+                Part::Slot(path) => rendered.extend_from_slice(value(path)?.as_deref().unwrap_or(&[STAR])),
             }
         }
         Ok(rendered)
@@ -84,8 +82,8 @@ impl Resource {
             return Err(template::fault(path, "is longer than 4,096 bytes"));
         }
         // It would be harmless here, but the tool may well resolve it.
-        if text.contains("..") && text.split(['/', '\\']).any(|segment| segment == "..") {
-            return Err(template::fault(path, "must not have `..` as a part of a path"));
+        if text.contains('.') && text.split(['/', '\\']).any(|segment| matches!(segment, "." | "..")) {
+            return Err(template::fault(path, "must not have `.` or `..` as a part of a path"));
         }
         let mut rendered = Rendered::new();
         for byte in text.bytes() {
@@ -100,44 +98,25 @@ impl Resource {
 }
 
 impl Pattern {
-    pub(crate) fn matches(
-        &self,
-        resource: &Resource,
-        rendered: &[u8],
-        vars: &Vars,
-    ) -> Result<bool, Fault> {
+    pub(crate) fn matches(&self, resource: &Resource, rendered: &[u8], vars: &Vars) -> Result<bool, Fault> {
         let pattern = resource.fill(&self.0, true, |path| resource.value(path, vars).map(Some))?;
         Ok(self.segments_agree(&pattern, rendered, wildcard))
     }
 
     /// Whether it matches for some arguments, and without `vars` for some caller too.
     pub(crate) fn may_match(&self, resource: &Resource, vars: Option<&Vars>) -> bool {
-        let known = |path: &str| {
-            vars.filter(|_| !path.starts_with("args."))
-                .map(|vars| resource.value(path, vars))
-                .transpose()
-        };
-        match (resource.fill(&self.0, true, known), resource.fill(&resource.template, false, known))
-        {
-            (Ok(pattern), Ok(rendered)) => {
-                self.segments_agree(&pattern, &rendered, wildcards_overlap)
-            }
+        let known =
+            |path: &str| vars.filter(|_| !path.starts_with("args.")).map(|vars| resource.value(path, vars)).transpose();
+        match (resource.fill(&self.0, true, known), resource.fill(&resource.template, false, known)) {
+            (Ok(pattern), Ok(rendered)) => self.segments_agree(&pattern, &rendered, wildcards_overlap),
             _ => false,
         }
     }
 
-    fn segments_agree(
-        &self,
-        pattern: &[u8],
-        rendered: &[u8],
-        agree: fn(&[u8], &[u8], u8) -> bool,
-    ) -> bool {
+    fn segments_agree(&self, pattern: &[u8], rendered: &[u8], agree: fn(&[u8], &[u8], u8) -> bool) -> bool {
         let is_slash = |byte: &u8| *byte == b'/';
         let mut segments = rendered.split(is_slash);
-        pattern
-            .split(is_slash)
-            .all(|wanted| segments.next().is_some_and(|segment| agree(wanted, segment, STAR)))
-            && (segments.next().is_none()
-                || matches!(self.0.0.last(), Some(Part::Text(text)) if text.ends_with('*')))
+        pattern.split(is_slash).all(|wanted| segments.next().is_some_and(|segment| agree(wanted, segment, STAR)))
+            && (segments.next().is_none() || matches!(self.0.0.last(), Some(Part::Text(text)) if text.ends_with('*')))
     }
 }

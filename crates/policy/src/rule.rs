@@ -34,10 +34,7 @@ pub enum Denied<'a> {
 }
 
 /// Every rule is evaluated, so that their order cannot matter.
-pub(crate) fn authorize<'a>(
-    rules: impl Iterator<Item = &'a Rule>,
-    vars: &Vars,
-) -> Result<&'a str, Denied<'a>> {
+pub(crate) fn authorize<'a>(rules: impl Iterator<Item = &'a Rule>, vars: &Vars) -> Result<&'a str, Denied<'a>> {
     let resource = OnceCell::new();
     let mut verdict = Err(Denied::NoAllow);
     for rule in rules {
@@ -53,17 +50,13 @@ pub(crate) fn authorize<'a>(
     verdict
 }
 
-pub(crate) fn may_allow<'a>(
-    mut rules: impl Iterator<Item = &'a Rule> + Clone,
-    vars: &Vars,
-) -> bool {
+pub(crate) fn may_allow<'a>(mut rules: impl Iterator<Item = &'a Rule> + Clone, vars: &Vars) -> bool {
     let refuses_all = |rule: &Rule| match rule.selector.foresee(vars) {
         Foreseen::Always => !rule.allows,
         Foreseen::Fails => true,
         Foreseen::Never | Foreseen::Sometimes => false,
     };
-    !rules.clone().any(refuses_all)
-        && rules.any(|rule| rule.allows && rule.selector.foresee(vars) != Foreseen::Never)
+    !rules.clone().any(refuses_all) && rules.any(|rule| rule.allows && rule.selector.foresee(vars) != Foreseen::Never)
 }
 
 /// Whether a selector matches, as far as that can be told without arguments.
@@ -76,19 +69,13 @@ enum Foreseen {
 }
 
 impl Selector {
-    pub(crate) fn matches(
-        &self,
-        vars: &Vars,
-        rendered: &OnceCell<Result<Rendered, Fault>>,
-    ) -> Result<bool, Fault> {
+    pub(crate) fn matches(&self, vars: &Vars, rendered: &OnceCell<Result<Rendered, Fault>>) -> Result<bool, Fault> {
         if !self.matches_names(vars) {
             return Ok(false);
         }
         if let (Some(resource), false) = (&vars.tool.resource, self.resources.is_empty()) {
-            let rendered =
-                rendered.get_or_init(|| resource.render(vars)).as_ref().map_err(Clone::clone)?;
-            let mut results =
-                self.resources.iter().map(|pattern| pattern.matches(resource, rendered, vars));
+            let rendered = rendered.get_or_init(|| resource.render(vars)).as_ref().map_err(Clone::clone)?;
+            let mut results = self.resources.iter().map(|pattern| pattern.matches(resource, rendered, vars));
             if !results.try_fold(false, |any, matches| matches.map(|matches| any || matches))? {
                 return Ok(false);
             }
@@ -98,8 +85,7 @@ impl Selector {
 
     fn foresee(&self, vars: &Vars) -> Foreseen {
         let resource = vars.tool.resource.as_ref().filter(|_| !self.resources.is_empty());
-        let may_match =
-            |resource| self.resources.iter().any(|pattern| pattern.may_match(resource, Some(vars)));
+        let may_match = |resource| self.resources.iter().any(|pattern| pattern.may_match(resource, Some(vars)));
         if !self.matches_names(vars) || !resource.is_none_or(may_match) {
             return Foreseen::Never;
         }

@@ -26,8 +26,7 @@ impl SecretText {
     pub(crate) fn parse(source: &str) -> Result<Self, String> {
         let (mut pieces, mut rest) = (Vec::new(), source);
         while let Some((before, after)) = rest.split_once("${") {
-            let after =
-                after.strip_prefix("secret:").ok_or("only `${secret:name}` can follow `${`")?;
+            let after = after.strip_prefix("secret:").ok_or("only `${secret:name}` can follow `${`")?;
             let mut depth = 1;
             let closes = |char| {
                 depth += i32::from(char == '{') - i32::from(char == '}');
@@ -50,9 +49,7 @@ impl SecretText {
     }
 
     pub fn depends_on_caller(&self) -> bool {
-        self.0
-            .iter()
-            .any(|piece| matches!(piece, Piece::Secret(name) if name.slots().next().is_some()))
+        self.0.iter().any(|piece| matches!(piece, Piece::Secret(name) if name.slots().next().is_some()))
     }
 
     /// Fills in each secret with what `lookup` finds under its name.
@@ -65,9 +62,7 @@ impl SecretText {
             Part::Text(text) => Ok(NamePart::Written(text.clone())),
             Part::Slot(path) => {
                 let found = caller.and_then(|caller| find(caller, path));
-                template::text(path, found)
-                    .map(|text| NamePart::Inserted(text.into()))
-                    .map_err(|fault| fault.message)
+                template::text(path, found).map(|text| NamePart::Inserted(text.into())).map_err(|fault| fault.message)
             }
         };
         let pieces = self.0.iter().map(|piece| match piece {
@@ -80,8 +75,7 @@ impl SecretText {
 
 fn parse_name(name: &str) -> Result<Template, String> {
     let template = Template::parse(name)?;
-    let is_plain =
-        |text: &str| text.chars().all(|char| char.is_ascii_alphanumeric() || "_-./".contains(char));
+    let is_plain = |text: &str| text.chars().all(|char| char.is_ascii_alphanumeric() || "_-./".contains(char));
     let is_allowed = |part: &Part| match part {
         Part::Text(text) => is_plain(text) && !text.contains(".."),
         Part::Slot(path) => {
@@ -95,9 +89,11 @@ fn parse_name(name: &str) -> Result<Template, String> {
         || !template.0.iter().all(is_allowed)
         || !name.split('/').all(stands_alone)
     {
-        return Err("a secret's name is letters, digits and `_-./`, with the caller's `user`, `tenant`, `agent` or `claims.…` \
+        return Err(
+            "a secret's name is letters, digits and `_-./`, with the caller's `user`, `tenant`, `agent` or `claims.…` \
                     in braces, one at most between two `/`"
-            .into());
+                .into(),
+        );
     }
     Ok(template)
 }
@@ -107,10 +103,6 @@ fn find<'a>(caller: &'a Caller, path: &str) -> Option<Found<'a>> {
         "user" => Some(Found::Text(&caller.user)),
         "tenant" => Some(Found::Text(&caller.tenant)),
         "agent" => Some(Found::Text(&caller.agent)),
-        claim => claim
-            .split('.')
-            .skip(1)
-            .try_fold(&caller.claims, |value, key| value.get(key))
-            .map(Found::Json),
+        claim => claim.split('.').skip(1).try_fold(&caller.claims, |value, key| value.get(key)).map(Found::Json),
     }
 }

@@ -25,19 +25,12 @@ impl Template {
                 '{' | '}' if chars.as_str().starts_with(char) => text.extend(chars.next()),
                 '}' => return Err("a `}` closes nothing; write `}}` for a brace".into()),
                 '{' if text.ends_with('$') && chars.as_str().starts_with("secret:") => {
-                    return Err(
-                        "`${secret:…}` can stand only in an upstream's URL and headers".into()
-                    );
+                    return Err("`${secret:…}` can stand only in an upstream's URL and headers".into());
                 }
                 '{' => {
-                    let (path, rest) = chars
-                        .as_str()
-                        .split_once('}')
-                        .ok_or("a `{` is not closed; write `{{` for a brace")?;
-                    parts.extend([
-                        Part::Text(std::mem::take(&mut text)),
-                        Part::Slot(check_slot(path.trim())?),
-                    ]);
+                    let (path, rest) =
+                        chars.as_str().split_once('}').ok_or("a `{` is not closed; write `{{` for a brace")?;
+                    parts.extend([Part::Text(std::mem::take(&mut text)), Part::Slot(check_slot(path.trim())?)]);
                     chars = rest.chars();
                 }
                 _ => text.push(char),
@@ -49,9 +42,7 @@ impl Template {
     }
 
     pub(crate) fn slots(&self) -> impl Iterator<Item = &str> {
-        self.0
-            .iter()
-            .filter_map(|part| if let Part::Slot(path) = part { Some(path.as_str()) } else { None })
+        self.0.iter().filter_map(|part| if let Part::Slot(path) = part { Some(path.as_str()) } else { None })
     }
 
     /// The top-level arguments that it reads.
@@ -92,9 +83,11 @@ pub(crate) fn text<'a>(path: &str, found: Option<Found<'a>>) -> Result<Cow<'a, s
         Some(Found::Text(text)) => Ok(text.into()),
         Some(Found::Count(count)) => Ok(count.to_string().into()),
         Some(Found::Json(Value::String(text))) => Ok(text.as_str().into()),
-        Some(Found::Json(value @ (Value::Number(_) | Value::Bool(_)))) => {
-            Ok(value.to_string().into())
+        // `7.0` and `-0` must not slip past a pattern for `7` or `0`.
+        Some(Found::Json(Value::Number(number))) if number.is_f64() => {
+            Ok((number.as_f64().unwrap_or_default() + 0.0).to_string().into())
         }
+        Some(Found::Json(value @ (Value::Number(_) | Value::Bool(_)))) => Ok(value.to_string().into()),
         None | Some(Found::Json(Value::Null)) => Err(missing(path)),
         Some(_) => Err(fault(path, "must be a string or a number")),
     }
@@ -106,9 +99,7 @@ fn missing(path: &str) -> Fault {
 
 pub(crate) fn fault(path: &str, problem: &str) -> Fault {
     match path.strip_prefix("args.") {
-        Some(argument) => {
-            Fault { message: format!("the argument `{argument}` {problem}"), in_arguments: true }
-        }
+        Some(argument) => Fault { message: format!("the argument `{argument}` {problem}"), in_arguments: true },
         None => Fault { message: format!("`{path}` {problem}"), in_arguments: false },
     }
 }
@@ -127,19 +118,14 @@ impl ValueTemplate {
     pub(crate) fn parse(value: &Value, seen: &mut impl FnMut(&Template)) -> Result<Self, String> {
         Ok(match value {
             Value::String(text) => Self::Text(Template::parse(text).inspect(seen)?),
-            Value::Array(items) => Self::Array(
-                items.iter().map(|item| Self::parse(item, seen)).collect::<Result<_, _>>()?,
-            ),
+            Value::Array(items) => {
+                Self::Array(items.iter().map(|item| Self::parse(item, seen)).collect::<Result<_, _>>()?)
+            }
             Value::Object(members) => {
-                if let Some((key, _)) =
-                    members.iter().find(|(key, value)| value.is_null() && check_slot(key).is_ok())
-                {
-                    return Err(format!(
-                        "YAML reads this as a mapping; put it in quotes: \"{{{key}}}\""
-                    ));
+                if let Some((key, _)) = members.iter().find(|(key, value)| value.is_null() && check_slot(key).is_ok()) {
+                    return Err(format!("YAML reads this as a mapping; put it in quotes: \"{{{key}}}\""));
                 }
-                let members =
-                    members.iter().map(|(key, value)| Ok((key.clone(), Self::parse(value, seen)?)));
+                let members = members.iter().map(|(key, value)| Ok((key.clone(), Self::parse(value, seen)?)));
                 Self::Object(members.collect::<Result<_, String>>()?)
             }
             plain => Self::Plain(plain.clone()),
@@ -151,9 +137,7 @@ impl ValueTemplate {
             Self::Plain(value) => Ok(value.clone()),
             Self::Text(template) => template.value(vars),
             Self::Array(items) => items.iter().map(|item| item.value(vars)).collect(),
-            Self::Object(members) => {
-                members.iter().map(|(key, value)| Ok((key.clone(), value.value(vars)?))).collect()
-            }
+            Self::Object(members) => members.iter().map(|(key, value)| Ok((key.clone(), value.value(vars)?))).collect(),
         }
     }
 }

@@ -59,23 +59,14 @@ impl Tool {
 
     /// Checks arguments against `params`.
     pub fn check_params(&self, args: &Value) -> Result<(), String> {
-        self.params_validator
-            .as_ref()
-            .map_or(Ok(()), |validator| crate::catalog::validate(validator, args))
+        self.params_validator.as_ref().map_or(Ok(()), |validator| crate::catalog::validate(validator, args))
     }
 
     /// The definition to show a model: under `name`, without what `set_args` fills in, and if
     /// `narrow`, held to `allow_params` and `params`. All else keeps its bytes.
-    pub fn present(
-        &self,
-        name: &str,
-        definition: &Definition,
-        narrow: bool,
-    ) -> serde_json::Result<String> {
+    pub fn present(&self, name: &str, definition: &Definition, narrow: bool) -> serde_json::Result<String> {
         let is_shown = |argument: &str| {
-            self.allow_params
-                .as_ref()
-                .is_none_or(|allowed| !narrow || allowed.iter().any(|name| name == argument))
+            self.allow_params.as_ref().is_none_or(|allowed| !narrow || allowed.iter().any(|name| name == argument))
                 && self.set_args.iter().all(|(name, _)| name != argument)
         };
         let mut tool = Object::parse(&definition.json)?;
@@ -84,23 +75,19 @@ impl Tool {
             let mut properties = Object::parse(properties)?;
             properties.retain(is_shown);
             properties.edit(|argument, own| {
-                let (mut own, bounds) = (
-                    Object::parse(own).ok()?,
-                    self.params.get(argument).filter(|_| narrow)?.as_object()?,
-                );
+                let (mut own, bounds) =
+                    (Object::parse(own).ok()?, self.params.get(argument).filter(|_| narrow)?.as_object()?);
                 bounds.iter().for_each(|(keyword, bound)| own.set(keyword, bound.to_string()));
                 Some(own.text().into_owned())
             });
             schema.set("properties", properties.text());
         }
-        if let Some(Ok(required)) =
-            schema.borrow("required").map(serde_json::from_str::<Vec<String>>)
+        if let Some(Ok(required)) = schema.borrow("required").map(serde_json::from_str::<Vec<String>>)
             && !required.iter().all(|argument| is_shown(argument))
         {
             schema.set(
                 "required",
-                Value::from_iter(required.into_iter().filter(|argument| is_shown(argument)))
-                    .to_string(),
+                Value::from_iter(required.into_iter().filter(|argument| is_shown(argument))).to_string(),
             );
         }
         if tool.get("inputSchema").is_some() {
@@ -125,8 +112,7 @@ pub(crate) struct Tools {
 
 impl Tools {
     pub(crate) fn new(list: Vec<Tool>) -> Self {
-        let (mut exact, mut globs, mut renamed) =
-            (HashMap::default(), Vec::new(), HashMap::<_, Vec<_>>::default());
+        let (mut exact, mut globs, mut renamed) = (HashMap::default(), Vec::new(), HashMap::<_, Vec<_>>::default());
         for (index, tool) in list.iter().enumerate() {
             if tool.is_glob {
                 globs.push((std::cmp::Reverse(tool.name.replace('*', "").len()), index));
@@ -159,9 +145,9 @@ impl Tools {
         upstream: &'a str,
         name: &'a str,
     ) -> impl Iterator<Item = (&'a str, &'a Tool)> {
-        let own = self.find(name).filter(|tool| {
-            tool.upstream.as_deref() == Some(upstream) && tool.upstream_name(name) == name
-        });
+        let own = self
+            .find(name)
+            .filter(|tool| tool.upstream.as_deref() == Some(upstream) && tool.upstream_name(name) == name);
         own.map(|tool| (name, tool))
             .into_iter()
             .chain(self.renames(Some(upstream), name).map(|tool| (tool.name.as_str(), tool)))
@@ -171,13 +157,8 @@ impl Tools {
         self.globs.iter().filter_map(|&index| Some((index, self.list.get(index)?)))
     }
 
-    fn renames<'a>(
-        &'a self,
-        upstream: Option<&'a str>,
-        name: &str,
-    ) -> impl Iterator<Item = &'a Tool> + use<'a> {
-        let entries =
-            self.renamed.get(name).into_iter().flatten().filter_map(|&index| self.list.get(index));
+    fn renames<'a>(&'a self, upstream: Option<&'a str>, name: &str) -> impl Iterator<Item = &'a Tool> + use<'a> {
+        let entries = self.renamed.get(name).into_iter().flatten().filter_map(|&index| self.list.get(index));
         entries.filter(move |tool| tool.upstream.as_deref() == upstream)
     }
 }

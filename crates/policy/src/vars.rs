@@ -78,15 +78,8 @@ pub(crate) fn check_path(keys: &[&str]) -> Result<(), String> {
         ["caller", field, ..] if !CALLER_FIELDS.contains(field) => {
             Err(unknown("field of `caller`", field, CALLER_FIELDS))
         }
-        ["tool", field, ..] if !TOOL_FIELDS.contains(field) => {
-            Err(unknown("field of `tool`", field, TOOL_FIELDS))
-        }
-        ["caller", "claims", ..]
-        | ["args", ..]
-        | ["now"]
-        | ["caller" | "tool"]
-        | ["caller" | "tool", _]
-        | [] => Ok(()),
+        ["tool", field, ..] if !TOOL_FIELDS.contains(field) => Err(unknown("field of `tool`", field, TOOL_FIELDS)),
+        ["caller", "claims", ..] | ["args", ..] | ["now"] | ["caller" | "tool"] | ["caller" | "tool", _] | [] => Ok(()),
         [root @ ("caller" | "tool"), field, ..] => Err(format!("`{root}.{field}` has no fields")),
         ["now", ..] => Err("`now` has no fields; use a method such as `now.getHours()`".into()),
         [root, ..] => Err(unknown("variable", root, ["caller", "tool", "args", "now"])),

@@ -11,11 +11,8 @@ pub(crate) fn append(buffer: &mut Vec<u8>, encode: impl FnOnce(&mut Vec<u8>)) {
     let start = buffer.len();
     buffer.extend([0; HEADER]);
     encode(buffer);
-    if let Some((header, record)) =
-        buffer.get_mut(start..).and_then(<[u8]>::split_first_chunk_mut::<HEADER>)
-    {
-        let fields =
-            [MARKER, (record.len() as u32).to_le_bytes(), crc32fast::hash(record).to_le_bytes()];
+    if let Some((header, record)) = buffer.get_mut(start..).and_then(<[u8]>::split_first_chunk_mut::<HEADER>) {
+        let fields = [MARKER, (record.len() as u32).to_le_bytes(), crc32fast::hash(record).to_le_bytes()];
         header.copy_from_slice(fields.as_flattened());
     }
 }
@@ -41,8 +38,7 @@ pub(crate) fn scan(bytes: &Bytes, is_all: bool) -> Scan {
             Frame::Cut | Frame::Damaged => {
                 // The end of a partial read may hold the first bytes of the next marker.
                 let end = if is_all { rest.len() } else { rest.len() - MARKER.len() };
-                let skipped =
-                    memchr::memmem::find_iter(rest, &MARKER).find(|&at| at > 0).unwrap_or(end);
+                let skipped = memchr::memmem::find_iter(rest, &MARKER).find(|&at| at > 0).unwrap_or(end);
                 scan.consumed += skipped;
                 scan.damaged += skipped;
             }

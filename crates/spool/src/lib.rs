@@ -152,10 +152,7 @@ impl Spool {
                 tracing::error!(bytes = scan.damaged, "passed over a damaged stretch of the spool");
             }
             if scan.consumed > 0 {
-                return Ok(Batch {
-                    records: scan.records,
-                    end: stretch.start + scan.consumed as u64,
-                });
+                return Ok(Batch { records: scan.records, end: stretch.start + scan.consumed as u64 });
             }
             wanted = wanted.saturating_mul(2);
         }
@@ -175,6 +172,12 @@ impl Spool {
 
     pub fn acknowledged(&self) -> Position {
         self.state.lock().segments.acknowledged()
+    }
+
+    /// How many bytes are not yet acknowledged.
+    pub fn backlog(&self) -> u64 {
+        let state = self.state.lock();
+        state.end() - state.segments.acknowledged()
     }
 
     /// The position after the last record pushed.

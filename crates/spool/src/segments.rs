@@ -95,12 +95,8 @@ impl Segments {
     pub(crate) fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         if !self.appendable || self.list.back().is_none_or(|last| last.len >= SEGMENT_BYTES) {
             self.list.pop_back_if(|last| last.start == self.end);
-            let file = OpenOptions::new()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(true)
-                .open(self.file(self.end))?;
+            let file =
+                OpenOptions::new().read(true).write(true).create(true).truncate(true).open(self.file(self.end))?;
             self.list.push_back(Segment { start: self.end, len: 0, file: Arc::new(file) });
             self.appendable = true;
         }
@@ -148,16 +144,10 @@ impl Segments {
 }
 
 fn open_cursor(folder: &Path) -> io::Result<(File, Position)> {
-    let mut cursor = OpenOptions::new()
-        .read(true)
-        .write(true)
-        .create(true)
-        .truncate(false)
-        .open(folder.join("cursor"))?;
+    let mut cursor =
+        OpenOptions::new().read(true).write(true).create(true).truncate(false).open(folder.join("cursor"))?;
     cursor.try_lock().map_err(|error| match error {
-        TryLockError::WouldBlock => {
-            io::Error::other(format!("another process is using {}", folder.display()))
-        }
+        TryLockError::WouldBlock => io::Error::other(format!("another process is using {}", folder.display())),
         TryLockError::Error(error) => error,
     })?;
     let mut held = Vec::new();
@@ -169,9 +159,6 @@ fn open_cursor(folder: &Path) -> io::Result<(File, Position)> {
     }
     match held.strip_prefix(FORMAT).and_then(|rest| rest.try_into().ok()) {
         Some(position) => Ok((cursor, Position::from_le_bytes(position))),
-        None => Err(io::Error::other(format!(
-            "{} is in a format that this version cannot read",
-            folder.display()
-        ))),
+        None => Err(io::Error::other(format!("{} is in a format that this version cannot read", folder.display()))),
     }
 }

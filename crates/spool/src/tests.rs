@@ -53,18 +53,10 @@ fn damage_anywhere_costs_only_the_record_it_hits() {
         let mut expected = records.to_vec();
         expected.remove(hit);
         for max_bytes in [1, 20, 1000] {
-            assert_eq!(
-                drain(&Spool::open(original.path(), 1 << 20).unwrap(), max_bytes),
-                expected,
-                "byte {at}"
-            );
+            assert_eq!(drain(&Spool::open(original.path(), 1 << 20).unwrap(), max_bytes), expected, "byte {at}");
         }
         fs::write(&segment, &whole[..at]).unwrap();
-        assert_eq!(
-            drain(&Spool::open(original.path(), 1 << 20).unwrap(), 1000),
-            records[..hit],
-            "cut at {at}"
-        );
+        assert_eq!(drain(&Spool::open(original.path(), 1 << 20).unwrap(), 1000), records[..hit], "cut at {at}");
     }
 }
 
@@ -99,9 +91,7 @@ fn acknowledged_segments_are_deleted() {
 fn a_second_user_and_a_newer_format_are_refused() {
     let folder = tempfile::tempdir().unwrap();
     let spool = Spool::open(folder.path(), 1000).unwrap();
-    assert!(
-        Spool::open(folder.path(), 1000).err().unwrap().to_string().contains("another process")
-    );
+    assert!(Spool::open(folder.path(), 1000).err().unwrap().to_string().contains("another process"));
     drop(spool);
     fs::write(folder.path().join("cursor"), b"pgspool2\0\0\0\0\0\0\0\0").unwrap();
     assert!(Spool::open(folder.path(), 1000).err().unwrap().to_string().contains("format"));

@@ -21,11 +21,7 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
-    pub(crate) fn new(
-        written: &policy::Upstream,
-        keys: Arc<Keyring>,
-        secrets: Arc<Secrets>,
-    ) -> Self {
+    pub(crate) fn new(written: &policy::Upstream, keys: Arc<Keyring>, secrets: Arc<Secrets>) -> Self {
         Self { written: written.clone(), keys, secrets, cache: Cache::new(CACHED_CALLERS) }
     }
 
@@ -33,49 +29,16 @@ impl Credentials {
         self.written.headers.iter().any(|(_, value)| value.depends_on_caller())
     }
 
-    /// Resolves all that is the same for every caller, adds the secrets to `values`, and returns the URL.
-    pub(crate) fn check(&self, values: &mut Vec<String>) -> Result<Uri, String> {
-        let mut resolve = |text: &SecretText| {
-            text.resolve(None, |name| {
-                self.secrets.lookup(name).inspect(|value| values.push(value.clone()))
-            })
-        };
-        let url = resolve(&self.written.mcp)?;
-        for (name, text) in
-            self.written.headers.iter().filter(|(_, text)| !text.depends_on_caller())
-        {
-            header_value(name, resolve(text)?)?;
-        }
-        let written_out =
-            self.written.headers.iter().filter(|(name, _)| content::is_secret_name(name.as_str()));
-        values.extend(
-            written_out
-                .filter_map(|(_, text)| text.plain()?.split_whitespace().last())
-                .map(String::from),
-        );
-        let url = url
-            .parse::<Uri>()
-            .ok()
-            .filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-        url.ok_or_else(|| "`mcp` does not give an `http://` or `https://` URL".into())
-    }
-
     pub(crate) fn headers(&self, caller: &Caller) -> Result<Arc<HeaderMap>, String> {
         let now = unix_seconds();
-        if let Some((_, headers)) =
-            self.cache.get(&caller.fingerprint).filter(|&(until, _)| now < until)
-        {
+        if let Some((_, headers)) = self.cache.get(&caller.fingerprint).filter(|&(until, _)| now < until) {
             return Ok(headers);
         }
         let mut headers = HeaderMap::new();
         for (name, text) in &self.written.headers {
-            headers.append(
-                name,
-                header_value(name, text.resolve(Some(caller), |name| self.secrets.lookup(name))?)?,
-            );
+            headers.append(name, header_value(name, text.resolve(Some(caller), |name| self.secrets.lookup(name))?)?);
         }
-        let statement =
-            self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
+        let statement = self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
         headers.insert(STATEMENT, header_value(&STATEMENT, statement)?);
         let headers = Arc::new(headers);
         self.cache.insert(caller.fingerprint, (now + KEEP_SECONDS, Arc::clone(&headers)));
@@ -88,4 +51,18 @@ fn header_value(name: &HeaderName, text: String) -> Result<HeaderValue, String> 
         .map_err(|_| format!("the secret in `{name}` holds a line break or a control character"))?;
     value.set_sensitive(true);
     Ok(value)
+}
+
+/// Resolves all that is the same for every caller, adds the secrets to `values`, and returns the URL.
+pub(crate) fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<Uri, String> {
+    let mut resolve =
+        |text: &SecretText| text.resolve(None, |name| secrets.lookup(name).inspect(|value| values.push(value.clone())));
+    let url = resolve(&written.mcp)?;
+    for (name, text) in written.headers.iter().filter(|(_, text)| !text.depends_on_caller()) {
+        header_value(name, resolve(text)?)?;
+    }
+    let written_out = written.headers.iter().filter(|(name, _)| content::is_secret_name(name.as_str()));
+    values.extend(written_out.filter_map(|(_, text)| text.plain()?.split_whitespace().last()).map(String::from));
+    let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    url.ok_or_else(|| "`mcp` does not give an `http://` or `https://` URL".into())
 }

@@ -32,18 +32,10 @@ impl Http {
         // A machine without root certificates can still reach plain HTTP.
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let tls = ClientConfig::builder_with_provider(
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        );
-        let tls = tls
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
+        let tls = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+        let connector =
+            HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
         Ok(Self {
             client: Client::builder(TokioExecutor::new())
                 .pool_timer(TokioTimer::new())
@@ -62,14 +54,10 @@ impl Http {
         body: Bytes,
     ) -> Result<Response<Body>, Failure> {
         let mut request = Request::new(Full::new(body));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) =
-            (method, url.clone(), headers);
+        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, url.clone(), headers);
         match self.client.request(request).await {
             Ok(response) => Ok(response.map(|body| Body(Limited::new(body, self.max_body)))),
-            Err(error) => Err(failure(
-                if error.is_connect() { Reach::NotSent } else { Reach::Unknown },
-                &error,
-            )),
+            Err(error) => Err(failure(if error.is_connect() { Reach::NotSent } else { Reach::Unknown }, &error)),
         }
     }
 }
@@ -96,17 +84,12 @@ impl Body {
 
 fn cut_short(error: &(dyn Error + 'static)) -> Failure {
     if error.is::<http_body_util::LengthLimitError>() {
-        return Failure {
-            reach: Reach::Unknown,
-            detail: "its answer is larger than --max-result-size".into(),
-        };
+        return Failure { reach: Reach::Unknown, detail: "its answer is larger than --max-result-size".into() };
     }
     failure(Reach::Unknown, error)
 }
 
 fn failure(reach: Reach, error: &(dyn Error + 'static)) -> Failure {
-    let causes: Vec<_> = std::iter::successors(Some(error), |&error| error.source())
-        .map(ToString::to_string)
-        .collect();
+    let causes: Vec<_> = std::iter::successors(Some(error), |&error| error.source()).map(ToString::to_string).collect();
     Failure { reach, detail: causes.join(": ") }
 }

@@ -46,15 +46,12 @@ impl Upstreams {
     ) -> Result<Self, String> {
         let mut upstreams = Self::default();
         for written in &policy.upstreams {
-            let credentials =
-                Credentials::new(written, Arc::clone(keys), Arc::clone(&outbound.secrets));
-            let named = |error| format!("upstream `{}`: {error}", written.name);
-            let url = credentials.check(&mut upstreams.secret_values).map_err(named)?;
+            let credentials = Credentials::new(written, Arc::clone(keys), Arc::clone(&outbound.secrets));
+            let url = check(written, &outbound.secrets, &mut upstreams.secret_values)?;
             let earlier = previous.and_then(|previous| previous.get(&written.name));
-            upstreams.servers.insert(
-                written.name.clone(),
-                Server::new(url, credentials, outbound.http.clone(), earlier),
-            );
+            upstreams
+                .servers
+                .insert(written.name.clone(), Server::new(url, credentials, outbound.http.clone(), earlier));
         }
         Ok(upstreams)
     }
@@ -67,4 +64,13 @@ impl Upstreams {
     pub fn secret_values(&self) -> impl Iterator<Item = &str> {
         self.secret_values.iter().map(String::as_str)
     }
+}
+
+/// Checks that all secrets of `policy` which are the same for every caller can be found.
+pub fn check_secrets(policy: &Policy, secrets: &Secrets) -> Result<(), String> {
+    policy.upstreams.iter().try_for_each(|written| check(written, secrets, &mut Vec::new()).map(drop))
+}
+
+fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<::http::Uri, String> {
+    credentials::check(written, secrets, values).map_err(|error| format!("upstream `{}`: {error}", written.name))
 }

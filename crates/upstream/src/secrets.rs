@@ -15,21 +15,23 @@ impl Secrets {
 
     pub(crate) fn lookup(&self, name: &[NamePart]) -> Result<String, String> {
         let (variable, file) = (variable(name), file(name));
-        let from_folder =
-            || match self.folder.as_ref().map(|folder| fs::read_to_string(folder.join(&file))) {
-                Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
-                    Err(format!("cannot read the secret `{file}`: {error}"))
-                }
-                found => Ok(found.and_then(Result::ok)),
-            };
+        let from_folder = || match self.folder.as_ref().map(|folder| fs::read_to_string(folder.join(&file))) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::NotFound => {
+                Err(format!("cannot read the secret `{file}`: {error}"))
+            }
+            found => Ok(found.and_then(Result::ok)),
+        };
         let value = variable
             .as_ref()
             .and_then(|variable| env::var(variable).ok())
             .map_or_else(from_folder, |value| Ok(Some(value)))?;
-        value.map(|value| value.trim_start_matches('\u{feff}').trim().to_owned()).filter(|value| !value.is_empty()).ok_or_else(|| {
-            let set = variable.map(|variable| format!("set {variable}, or ")).unwrap_or_default();
-            format!("there is no secret `{file}`; {set}put a file of that name in the folder given by --secrets")
-        })
+        value
+            .map(|value| value.trim_start_matches('\u{feff}').trim().to_owned())
+            .filter(|value| !value.is_empty())
+            .ok_or_else(|| {
+                let set = variable.map(|variable| format!("set {variable}, or ")).unwrap_or_default();
+                format!("there is no secret `{file}`; {set}put a file of that name in the folder given by --secrets")
+            })
     }
 }
 
@@ -68,8 +70,7 @@ mod tests {
 
     #[test]
     fn no_caller_can_name_anothers_secret() {
-        let name =
-            |user: &str| [NamePart::Written("github/".into()), NamePart::Inserted(user.into())];
+        let name = |user: &str| [NamePart::Written("github/".into()), NamePart::Inserted(user.into())];
         assert_eq!(variable(&name("ann7")).unwrap(), "PAWLGATE_SECRET_GITHUB_ANN7");
         for (user, expected) in [
             ("Ann7", "github/Ann7"),

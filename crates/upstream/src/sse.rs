@@ -24,8 +24,7 @@ impl Events {
                 if let Some(data) = self.data.take().filter(|data| !data.trim_ascii().is_empty()) {
                     return Some(data.freeze());
                 }
-            } else if let Some(value) =
-                line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:")
+            } else if let Some(value) = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:")
             {
                 let start = line.len() - value.strip_prefix(b" ").unwrap_or(value).len();
                 line.advance(start);
@@ -39,10 +38,7 @@ impl Events {
     }
 
     fn line(&mut self) -> Option<BytesMut> {
-        if !self.unread.is_empty()
-            && std::mem::take(&mut self.after_return)
-            && self.unread.starts_with(b"\n")
-        {
+        if !self.unread.is_empty() && std::mem::take(&mut self.after_return) && self.unread.starts_with(b"\n") {
             self.unread.advance(1);
         }
         let Some(offset) = memchr::memchr2(b'\n', b'\r', self.unread.get(self.searched..)?) else {

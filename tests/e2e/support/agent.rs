@@ -30,13 +30,7 @@ pub(crate) struct Answer {
 
 impl Agent {
     pub(crate) fn new(node: &Node, token: &str) -> Self {
-        Self {
-            client: http(),
-            url: node.url.clone(),
-            token: token.into(),
-            era: Era::Legacy,
-            conversation: None,
-        }
+        Self { client: http(), url: node.url.clone(), token: token.into(), era: Era::Legacy, conversation: None }
     }
 
     pub(crate) fn at(&self, node: &Node) -> Self {
@@ -58,32 +52,18 @@ impl Agent {
         )
     }
 
-    pub(crate) fn post(
-        &self,
-        body: impl Into<reqwest::Body>,
-        headers: &[(&str, &str)],
-    ) -> reqwest::RequestBuilder {
+    pub(crate) fn post(&self, body: impl Into<reqwest::Body>, headers: &[(&str, &str)]) -> reqwest::RequestBuilder {
         let mut request = self.client.post(format!("{}/mcp", self.url)).body(body);
-        let usual = [
-            ("content-type", "application/json"),
-            ("accept", "application/json, text/event-stream"),
-        ];
-        for (name, value) in usual
-            .iter()
-            .chain(headers)
-            .copied()
-            .chain(self.conversation.as_deref().map(|id| ("x-conversation-id", id)))
+        let usual = [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
+        for (name, value) in
+            usual.iter().chain(headers).copied().chain(self.conversation.as_deref().map(|id| ("x-conversation-id", id)))
         {
             request = request.header(name, value);
         }
         if self.token.is_empty() { request } else { request.bearer_auth(&self.token) }
     }
 
-    pub(crate) async fn send(
-        &self,
-        body: impl Into<reqwest::Body>,
-        headers: &[(&str, &str)],
-    ) -> Answer {
+    pub(crate) async fn send(&self, body: impl Into<reqwest::Body>, headers: &[(&str, &str)]) -> Answer {
         let response = self.post(body, headers).send().await.unwrap();
         let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
         Answer { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
@@ -95,17 +75,10 @@ impl Agent {
         if self.era == Era::Modern {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
             params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
-            headers = vec![
-                ("mcp-protocol-version", "2026-07-28"),
-                ("mcp-method", method),
-                ("mcp-name", &name),
-            ];
+            headers = vec![("mcp-protocol-version", "2026-07-28"), ("mcp-method", method), ("mcp-name", &name)];
         }
-        self.send(
-            json!({"jsonrpc": "2.0", "id": "mine", "method": method, "params": params}).to_string(),
-            &headers,
-        )
-        .await
+        self.send(json!({"jsonrpc": "2.0", "id": "mine", "method": method, "params": params}).to_string(), &headers)
+            .await
     }
 
     pub(crate) async fn call(&self, tool: &str, arguments: Value) -> Answer {
@@ -121,9 +94,7 @@ impl Agent {
     pub(crate) async fn code_with_retries(&self, tool: &str, arguments: Value) -> String {
         for _ in 0..100 {
             match self.code(tool, arguments.clone()).await {
-                code if code == "unavailable" => {
-                    tokio::time::sleep(std::time::Duration::from_millis(100)).await
-                }
+                code if code == "unavailable" => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
                 code => return code,
             }
         }
@@ -131,10 +102,7 @@ impl Agent {
     }
 
     pub(crate) async fn tools(&self) -> Vec<Value> {
-        self.request("tools/list", json!({})).await.json["result"]["tools"]
-            .as_array()
-            .unwrap()
-            .clone()
+        self.request("tools/list", json!({})).await.json["result"]["tools"].as_array().unwrap().clone()
     }
 
     pub(crate) async fn tool_names(&self) -> Vec<String> {
@@ -147,11 +115,7 @@ impl Answer {
     #[track_caller]
     pub(crate) fn code(&self) -> &str {
         assert!(self.status == 200 && self.json["result"].is_object(), "{self:?}");
-        self.refusal()["code"].as_str().unwrap_or(if self.json["result"]["isError"] == true {
-            "error"
-        } else {
-            "ok"
-        })
+        self.refusal()["code"].as_str().unwrap_or(if self.json["result"]["isError"] == true { "error" } else { "ok" })
     }
 
     pub(crate) fn refusal(&self) -> &Value {

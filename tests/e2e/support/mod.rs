@@ -24,8 +24,7 @@ pub(crate) fn postgres() -> Postgres {
 }
 
 pub(crate) fn cluster(policy: &str, enforcers: usize) -> Cluster {
-    let mut cluster =
-        Cluster::start(pawlgate(), postgres(), Redis::start(&[]).unwrap(), policy).unwrap();
+    let mut cluster = Cluster::start(pawlgate(), postgres(), Redis::start(&[]).unwrap(), policy).unwrap();
     cluster.add_enforcers(enforcers).unwrap();
     cluster
 }
@@ -43,10 +42,7 @@ pub(crate) trait Commands {
 impl Commands for Pawlgate {
     fn token(&self, user: &str, flags: &str) -> String {
         let tenant = if flags.contains("--tenant") { vec![] } else { vec!["--tenant", "acme"] };
-        self.run(
-            &[vec!["token", "--user", user], tenant, flags.split_whitespace().collect()].concat(),
-        )
-        .unwrap()
+        self.run(&[vec!["token", "--user", user], tenant, flags.split_whitespace().collect()].concat()).unwrap()
     }
 
     fn json(&self, args: &[&str]) -> Value {
@@ -60,11 +56,7 @@ impl Commands for Pawlgate {
     }
 
     fn export(&self) -> Vec<Value> {
-        self.run(&["audit", "export"])
-            .unwrap()
-            .lines()
-            .map(|line| serde_json::from_str(line).unwrap())
-            .collect()
+        self.run(&["audit", "export"]).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 }
 

@@ -17,10 +17,7 @@ pub(crate) struct Proxy {
 impl Proxy {
     pub(crate) async fn start(port: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let proxy = Self {
-            url: format!("redis://{}", listener.local_addr().unwrap()),
-            to_lose: Arc::default(),
-        };
+        let proxy = Self { url: format!("redis://{}", listener.local_addr().unwrap()), to_lose: Arc::default() };
         let to_lose = Arc::clone(&proxy.to_lose);
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
@@ -42,8 +39,7 @@ impl Proxy {
 
 async fn relay(mut client: TcpStream, port: u16, to_lose: Arc<AtomicU32>) -> std::io::Result<()> {
     let mut server = TcpStream::connect(("127.0.0.1", port)).await?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.split(), server.split());
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) = (client.split(), server.split());
     let replies = async {
         let mut buffer = vec![0; 1 << 16];
         loop {
@@ -51,11 +47,7 @@ async fn relay(mut client: TcpStream, port: u16, to_lose: Arc<AtomicU32>) -> std
             let is_verdict = buffer[..length].windows(7).any(|window| window == b"Applied");
             if length == 0
                 || is_verdict
-                    && to_lose
-                        .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| {
-                            left.checked_sub(1)
-                        })
-                        .is_ok()
+                    && to_lose.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |left| left.checked_sub(1)).is_ok()
             {
                 return Ok(());
             }

@@ -18,9 +18,7 @@ impl Solo {
     pub(crate) fn start_with(pawlgate: Pawlgate, policy: &str, flags: &[&str]) -> Self {
         fs::write(pawlgate.path("policy.yaml"), policy).unwrap();
         let admin = format!("127.0.0.1:{}", free_port());
-        let mut node = pawlgate
-            .spawn(&[&["run", "policy.yaml", "--admin-listen", &admin], flags].concat())
-            .unwrap();
+        let mut node = pawlgate.spawn(&[&["run", "policy.yaml", "--admin-listen", &admin], flags].concat()).unwrap();
         node.wait_ready().unwrap();
         Self { node, pawlgate }
     }

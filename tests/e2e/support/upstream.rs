@@ -46,7 +46,8 @@ struct Shared {
 
 impl Upstream {
     /// What `act: exact` answers with: spaces, a big number, an escape and an unknown member.
-    pub(crate) const EXACT: &str = r#"{ "resultType": "complete", "content": [], "n": 123456789012345678901234567890.10, "x-new": "\u00e9" }"#;
+    pub(crate) const EXACT: &str =
+        r#"{ "resultType": "complete", "content": [], "n": 123456789012345678901234567890.10, "x-new": "\u00e9" }"#;
 
     /// With tools that take any arguments.
     pub(crate) async fn start(tools: &[&str]) -> Self {
@@ -55,25 +56,13 @@ impl Upstream {
 
     pub(crate) async fn start_at(era: Era, port: u16, tools: &[&str]) -> Self {
         let upstream = Self { port, era, shared: Arc::default() };
-        upstream.set_tools(
-            tools
-                .iter()
-                .map(|name| json!({"name": name, "inputSchema": {"type": "object"}}))
-                .collect(),
-        );
-        let router = Router::new()
-            .route("/mcp", post(serve))
-            .layer(DefaultBodyLimit::disable())
-            .with_state(upstream.clone());
+        upstream.set_tools(tools.iter().map(|name| json!({"name": name, "inputSchema": {"type": "object"}})).collect());
+        let router =
+            Router::new().route("/mcp", post(serve)).layer(DefaultBodyLimit::disable()).with_state(upstream.clone());
         let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
         tokio::spawn(
-            axum::serve(
-                axum::serve::ListenerExt::tap_io(listener, |stream| {
-                    stream.set_nodelay(true).unwrap()
-                }),
-                router,
-            )
-            .into_future(),
+            axum::serve(axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap()), router)
+                .into_future(),
         );
         upstream
     }
@@ -85,7 +74,9 @@ impl Upstream {
 
     /// Lists every tool as a write and allows it, then goes on with `rest`.
     pub(crate) fn open_policy(&self, rest: &str) -> String {
-        self.policy(&format!("tools:\n  '*': {{upstream: shop, effect: write, timeout: 60s}}\nrules:\n  - allow: {{}}\n{rest}"))
+        self.policy(&format!(
+            "tools:\n  '*': {{upstream: shop, effect: write, timeout: 60s}}\nrules:\n  - allow: {{}}\n{rest}"
+        ))
     }
 
     pub(crate) fn set_tools(&self, tools: Vec<Value>) {
@@ -112,30 +103,17 @@ impl Upstream {
     async fn call(&self, id: &Value, arguments: &Value) -> Response {
         let mut released = self.shared.released.subscribe();
         let released = async move { drop(released.wait_for(|&released| released).await) };
-        let result = |is_error| {
-            self.result(
-                id,
-                json!({"content": [{"type": "text", "text": "done"}], "isError": is_error}),
-            )
-        };
+        let result =
+            |is_error| self.result(id, json!({"content": [{"type": "text", "text": "done"}], "isError": is_error}));
         match arguments["act"].as_str().unwrap_or_default() {
             "error" => self.respond(result(true)),
-            "rpc_error" => self.respond(
-                json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32000, "message": "no"}})
-                    .to_string(),
-            ),
-            "crash" => {
-                (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response()
-            }
+            "rpc_error" => self
+                .respond(json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32000, "message": "no"}}).to_string()),
+            "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
-            "exact" => {
-                self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT))
-            }
+            "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),
             "huge" => {
-                self.respond(self.result(
-                    id,
-                    json!({"content": [{"type": "text", "text": "x".repeat(1 << 20)}]}),
-                ))
+                self.respond(self.result(id, json!({"content": [{"type": "text", "text": "x".repeat(1 << 20)}]})))
             }
             "wait" => {
                 released.await;
@@ -143,14 +121,9 @@ impl Upstream {
             }
             "progress" => {
                 let progress = r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":7,"progress":0.50}}"#;
-                let (first, last) =
-                    (format!("data: {progress}\n\n"), format!("data: {}\n\n", result(false)));
-                let events =
-                    stream::iter([first]).chain(stream::once(async { (released.await, last).1 }));
-                (
-                    [("content-type", "text/event-stream")],
-                    Body::from_stream(events.map(Ok::<_, Infallible>)),
-                )
+                let (first, last) = (format!("data: {progress}\n\n"), format!("data: {}\n\n", result(false)));
+                let events = stream::iter([first]).chain(stream::once(async { (released.await, last).1 }));
+                ([("content-type", "text/event-stream")], Body::from_stream(events.map(Ok::<_, Infallible>)))
                     .into_response()
             }
             _ => self.respond(result(false)),
@@ -199,22 +172,16 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
             )
                 .into_response();
         }
-        Era::Legacy
-            if version.is_some() || header("mcp-protocol-version") != Some("2025-06-18") =>
-        {
+        Era::Legacy if version.is_some() || header("mcp-protocol-version") != Some("2025-06-18") => {
             return (StatusCode::BAD_REQUEST, "not legacy").into_response();
         }
-        Era::Legacy
-            if !upstream.shared.sessions.lock().contains(header("mcp-session-id").unwrap()) =>
-        {
+        Era::Legacy if !upstream.shared.sessions.lock().contains(header("mcp-session-id").unwrap()) => {
             return StatusCode::NOT_FOUND.into_response();
         }
         _ => {}
     }
     match method {
-        "server/discover" => {
-            upstream.respond(upstream.result(id, json!({"supportedVersions": ["2026-07-28"]})))
-        }
+        "server/discover" => upstream.respond(upstream.result(id, json!({"supportedVersions": ["2026-07-28"]}))),
         "tools/list" => {
             // Two to a page.
             let (tools, from) = (
@@ -222,17 +189,12 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
                 params["cursor"].as_str().map_or(0, |cursor| cursor.parse().unwrap()),
             );
             let next = (from + 2 < tools.len()).then(|| (from + 2).to_string());
-            upstream.respond(upstream.result(
-                id,
-                json!({"tools": tools[from..tools.len().min(from + 2)], "nextCursor": next}),
-            ))
+            upstream.respond(
+                upstream.result(id, json!({"tools": tools[from..tools.len().min(from + 2)], "nextCursor": next})),
+            )
         }
         "tools/call" => {
-            upstream.shared.calls.lock().push(Received {
-                headers: headers.clone(),
-                text,
-                json: json.clone(),
-            });
+            upstream.shared.calls.lock().push(Received { headers: headers.clone(), text, json: json.clone() });
             upstream.call(id, &params["arguments"]).await
         }
         _ => StatusCode::ACCEPTED.into_response(),

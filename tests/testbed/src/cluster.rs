@@ -35,12 +35,7 @@ pub struct Node {
 impl Pawlgate {
     pub fn new(binary: &Path) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("pawlgate-").tempdir()?;
-        Ok(Self {
-            binary: std::path::absolute(binary)?,
-            folder,
-            env: Vec::new(),
-            wrapper: Vec::new(),
-        })
+        Ok(Self { binary: std::path::absolute(binary)?, folder, env: Vec::new(), wrapper: Vec::new() })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -48,19 +43,12 @@ impl Pawlgate {
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
-        let mut words =
-            self.wrapper.iter().map(OsString::as_os_str).chain([self.binary.as_os_str()]);
+        let mut words = self.wrapper.iter().map(OsString::as_os_str).chain([self.binary.as_os_str()]);
         let mut command = Command::new(words.next().unwrap_or_default());
-        for (name, _) in std::env::vars_os()
-            .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PAWLGATE_"))
-        {
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PAWLGATE_")) {
             command.env_remove(name);
         }
-        command
-            .args(words)
-            .args(args)
-            .current_dir(self.folder.path())
-            .envs(self.env.iter().cloned());
+        command.args(words).args(args).current_dir(self.folder.path()).envs(self.env.iter().cloned());
         command
     }
 
@@ -72,11 +60,7 @@ impl Pawlgate {
     pub fn run(&self, args: &[&str]) -> Result<String> {
         let Output { status, stdout, stderr } = self.attempt(args)?;
         let (stdout, stderr) = (String::from_utf8(stdout)?, String::from_utf8_lossy(&stderr));
-        ensure!(
-            status.success(),
-            "`pawlgate {}` ended with {status}: {stdout}{stderr}",
-            args.join(" ")
-        );
+        ensure!(status.success(), "`pawlgate {}` ended with {status}: {stdout}{stderr}", args.join(" "));
         Ok(stdout.trim_end().into())
     }
 
@@ -119,8 +103,7 @@ fn is_ready(port: u16) -> bool {
     let ask = || {
         let (mut stream, mut status) = (TcpStream::connect(("127.0.0.1", port))?, [0; 12]);
         stream.set_read_timeout(Some(Duration::from_secs(5)))?;
-        stream
-            .write_all(b"GET /readyz HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")?;
+        stream.write_all(b"GET /readyz HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n\r\n")?;
         stream.read_exact(&mut status).map(|()| status.ends_with(b"200"))
     };
     ask().unwrap_or(false)
@@ -138,22 +121,13 @@ pub struct Cluster {
 
 impl Cluster {
     /// With `policy` published, and no enforcer yet.
-    pub fn start(
-        mut pawlgate: Pawlgate,
-        postgres: Postgres,
-        redis: Redis,
-        policy: &str,
-    ) -> Result<Self> {
+    pub fn start(mut pawlgate: Pawlgate, postgres: Postgres, redis: Redis, policy: &str) -> Result<Self> {
         let mut secret = [0; 48];
         fs::File::open("/dev/urandom")?.read_exact(&mut secret)?;
         fs::write(pawlgate.path("secret"), secret)?;
-        let mut control =
-            pawlgate.spawn(&["control", "--postgres", &postgres.url, "--secret-file", "secret"])?;
+        let mut control = pawlgate.spawn(&["control", "--postgres", &postgres.url, "--secret-file", "secret"])?;
         let token = pawlgate.run(&["control", "admin-token", "--secret-file", "secret"])?;
-        pawlgate.env.extend([
-            ("PAWLGATE_CONTROL".into(), control.url.clone()),
-            ("PAWLGATE_ADMIN_TOKEN".into(), token),
-        ]);
+        pawlgate.env.extend([("PAWLGATE_CONTROL".into(), control.url.clone()), ("PAWLGATE_ADMIN_TOKEN".into(), token)]);
         control.wait_ready()?;
         pawlgate.apply(policy)?;
         Ok(Self { enforcers: Vec::new(), control, redis, postgres, pawlgate })

@@ -27,10 +27,8 @@ pub fn free_port() -> u16 {
     static TAKEN: AtomicU32 = AtomicU32::new(0);
     loop {
         let port = 10_000
-            + (std::process::id()
-                .wrapping_mul(1009)
-                .wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed))
-                % 20_000) as u16;
+            + (std::process::id().wrapping_mul(1009).wrapping_add(TAKEN.fetch_add(1, Ordering::Relaxed)) % 20_000)
+                as u16;
         if TcpListener::bind(("127.0.0.1", port)).is_ok() {
             return port;
         }

@@ -20,8 +20,7 @@ pub struct Postgres {
 impl Postgres {
     /// `settings` are given as `name=value`.
     pub fn start(settings: &[&str]) -> Result<Self> {
-        let (folder, port) =
-            (tempfile::Builder::new().prefix("pawlgate-postgres-").tempdir()?, free_port());
+        let (folder, port) = (tempfile::Builder::new().prefix("pawlgate-postgres-").tempdir()?, free_port());
         // Postgres will not run as root.
         let owner = if geteuid().is_root() {
             Some(User::from_name("nobody")?.context("there is no user `nobody`")?)
@@ -37,23 +36,16 @@ impl Postgres {
             }
             anyhow::Ok(command)
         };
-        let made = command("initdb")?
-            .args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"])
-            .output()?;
+        let made = command("initdb")?.args(["-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"]).output()?;
         ensure!(made.status.success(), "initdb failed: {}", String::from_utf8_lossy(&made.stderr));
 
         let mut server = command("postgres")?;
         server
             .args(["-h", "127.0.0.1", "-p", &port.to_string(), "-k", ""])
             .args(settings.iter().flat_map(|setting| ["-c", setting]));
-        let mut process =
-            Process::spawn(server, &folder.path().join("log"))?.ending_with(Signal::SIGQUIT);
+        let mut process = Process::spawn(server, &folder.path().join("log"))?.ending_with(Signal::SIGQUIT);
         process.wait_until(|process| process.log().contains(READY))?;
-        Ok(Self {
-            url: format!("postgres://postgres@127.0.0.1:{port}/postgres"),
-            process,
-            _folder: folder,
-        })
+        Ok(Self { url: format!("postgres://postgres@127.0.0.1:{port}/postgres"), process, _folder: folder })
     }
 
     pub fn restart(&mut self) -> Result<()> {

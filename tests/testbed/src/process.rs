@@ -13,19 +13,14 @@ use nix::{
 
 /// Finds a program on `PATH`, or where Debian and Homebrew keep those that they leave off it.
 pub fn find_program(name: &str) -> Result<PathBuf> {
-    let within = |folder: &str| {
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().join("bin"))
-    };
-    let mut elsewhere: Vec<_> = ["/usr/lib/postgresql", "/opt/homebrew/opt", "/usr/local/opt"]
-        .into_iter()
-        .flat_map(within)
-        .collect();
+    let within =
+        |folder: &str| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path().join("bin"));
+    let mut elsewhere: Vec<_> =
+        ["/usr/lib/postgresql", "/opt/homebrew/opt", "/usr/local/opt"].into_iter().flat_map(within).collect();
     elsewhere.sort_by(|a, b| b.cmp(a));
     let path = env::var_os("PATH").unwrap_or_default();
-    let mut candidates = env::split_paths(&path)
-        .chain(elsewhere)
-        .chain(["/usr/sbin".into()])
-        .map(|folder| folder.join(name));
+    let mut candidates =
+        env::split_paths(&path).chain(elsewhere).chain(["/usr/sbin".into()]).map(|folder| folder.join(name));
     candidates.find(|file| file.is_file()).with_context(|| format!("`{name}` is not installed"))
 }
 
@@ -42,9 +37,7 @@ impl Process {
     pub fn spawn(mut command: Command, log: &Path) -> Result<Self> {
         let file = OpenOptions::new().create(true).append(true).open(log)?;
         command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
-        let child = command
-            .spawn()
-            .with_context(|| format!("cannot start {}", command.get_program().display()))?;
+        let child = command.spawn().with_context(|| format!("cannot start {}", command.get_program().display()))?;
         Ok(Self { command, child, log: log.to_owned(), end_with: Signal::SIGKILL })
     }
 

@@ -16,17 +16,14 @@ pub struct Redis {
 impl Redis {
     /// `settings` are `redis-server`'s own flags.
     pub fn start(settings: &[&str]) -> Result<Self> {
-        let (folder, port) =
-            (tempfile::Builder::new().prefix("pawlgate-redis-").tempdir()?, free_port());
+        let (folder, port) = (tempfile::Builder::new().prefix("pawlgate-redis-").tempdir()?, free_port());
         let mut server = Command::new(find_program("redis-server")?);
         server
             .current_dir(folder.path())
             .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""])
             .args(settings);
         let mut process = Process::spawn(server, &folder.path().join("log"))?;
-        process.wait_until(|process| {
-            process.log().to_lowercase().contains("ready to accept connections")
-        })?;
+        process.wait_until(|process| process.log().to_lowercase().contains("ready to accept connections"))?;
         Ok(Self { url: format!("redis://127.0.0.1:{port}"), port, process, _folder: folder })
     }
 
@@ -36,9 +33,7 @@ impl Redis {
 
     /// Runs a command whose words are parted by spaces.
     pub fn query<T: FromRedisValue>(&self, command: &str) -> Result<T> {
-        Ok(redis::Cmd::new()
-            .arg(command.split(' ').collect::<Vec<_>>())
-            .query(&mut self.connect()?)?)
+        Ok(redis::Cmd::new().arg(command.split(' ').collect::<Vec<_>>()).query(&mut self.connect()?)?)
     }
 }
 

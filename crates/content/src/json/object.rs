@@ -91,9 +91,8 @@ impl<'a> Object<'a> {
         if let Some(original) = self.original {
             return original.into();
         }
-        let mut text = String::with_capacity(
-            self.iter().map(|(key, value)| key.len() + value.len() + 4).sum::<usize>() + 2,
-        );
+        let mut text =
+            String::with_capacity(self.iter().map(|(key, value)| key.len() + value.len() + 4).sum::<usize>() + 2);
         text.push('{');
         for (key, value) in self.iter() {
             if text.len() > 1 {
@@ -157,10 +156,7 @@ mod tests {
         object.set("n", "1");
         assert_eq!(object.text(), json);
         object.set("n", "2");
-        assert_eq!(
-            object.text(),
-            r#"{"big":123456789012345678901234567890.10,"q\"":"\u00e9","n":2}"#
-        );
+        assert_eq!(object.text(), r#"{"big":123456789012345678901234567890.10,"q\"":"\u00e9","n":2}"#);
     }
 
     #[test]
@@ -169,10 +165,7 @@ mod tests {
         for json in [r#"{"a":1,"\u0061":2}"#.to_owned(), format!(r#"{{{many}"k7":1}}"#)] {
             assert!(Object::parse(&json).unwrap_err().to_string().contains("appears twice"));
         }
-        assert_eq!(
-            Object::parse(r#"{"params":1,"paramſ":2}"#).unwrap().case_twin(),
-            Some("paramſ")
-        );
+        assert_eq!(Object::parse(r#"{"params":1,"paramſ":2}"#).unwrap().case_twin(), Some("paramſ"));
         assert_eq!(Object::parse(r#"{"name":1,"Other":2}"#).unwrap().case_twin(), None);
     }
 }

@@ -36,10 +36,7 @@ struct Strict {
 impl Strict {
     fn nested<E: Error>(self) -> Result<Self, E> {
         if self.depth == self.max_depth {
-            return Err(E::custom(format_args!(
-                "it is nested more than {} levels deep",
-                self.max_depth
-            )));
+            return Err(E::custom(format_args!("it is nested more than {} levels deep", self.max_depth)));
         }
         Ok(Self { depth: self.depth + 1, ..self })
     }
@@ -110,15 +107,8 @@ mod tests {
 
     #[test]
     fn duplicates_and_depth_are_refused_at_any_level() {
-        assert!(
-            parse(r#"{"a":[{"b":1,"b":2}]}"#, 64)
-                .unwrap_err()
-                .to_string()
-                .contains(r#""b" appears twice"#)
-        );
+        assert!(parse(r#"{"a":[{"b":1,"b":2}]}"#, 64).unwrap_err().to_string().contains(r#""b" appears twice"#));
         assert_eq!(depth(&parse(r#"{"a":[[1]],"b":{}}"#, 3).unwrap()), 3);
-        assert!(
-            parse(r#"{"a":[[[]]]}"#, 3).unwrap_err().to_string().contains("more than 3 levels")
-        );
+        assert!(parse(r#"{"a":[[[]]]}"#, 3).unwrap_err().to_string().contains("more than 3 levels"));
     }
 }

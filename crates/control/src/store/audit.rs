@@ -62,6 +62,7 @@ struct CallRow {
     call_id: Uuid,
     at: DateTime<Utc>,
     policy_version: i64,
+    repeats: i64,
     observed: bool,
     node: String,
     policy: String,
@@ -86,11 +87,7 @@ struct CallRow {
 
 impl Store {
     /// A record that is there already is passed over, so a batch may be saved twice.
-    pub async fn save_records(
-        &self,
-        decisions: &[(Arc<str>, Decision)],
-        outcomes: &[Outcome],
-    ) -> Result<()> {
+    pub async fn save_records(&self, decisions: &[(Arc<str>, Decision)], outcomes: &[Outcome]) -> Result<()> {
         match &self.0 {
             Pool::Postgres(pool) => save_as_arrays(pool, decisions, outcomes).await,
             Pool::Sqlite(pool) => save_by_row(pool, decisions, outcomes).await,
@@ -98,15 +95,10 @@ impl Store {
     }
 
     /// The calls that match `filter`, oldest first, a page at a time. No connection is held between pages.
-    pub fn calls(
-        &self,
-        filter: ExportAuditRequest,
-    ) -> impl Stream<Item = Result<Vec<AuditedCall>>> + use<> {
+    pub fn calls(&self, filter: ExportAuditRequest) -> impl Stream<Item = Result<Vec<AuditedCall>>> + use<> {
         // An id holds the time to the millisecond, from just before the decision's own.
         let before = |micros: i64, slack_ms: i64| {
-            Uuid::from_u128(
-                u128::from((micros / 1000 + slack_ms).clamp(0, 1 << 47).cast_unsigned()) << 80,
-            )
+            Uuid::from_u128(u128::from((micros / 1000 + slack_ms).clamp(0, 1 << 47).cast_unsigned()) << 80)
         };
         let until_us = if filter.until_us == 0 { i64::MAX } else { filter.until_us };
         let (first, last) = (before(filter.since_us, -60_000), before(until_us, 60_000));
@@ -115,19 +107,12 @@ impl Store {
             move |(store, filter, after)| async move {
                 let rows = store.page(&filter, after, last).await?;
                 let after = rows.last().map(|row| row.call_id);
-                Ok(after.map(|after| {
-                    (rows.into_iter().map(AuditedCall::from).collect(), (store, filter, after))
-                }))
+                Ok(after.map(|after| (rows.into_iter().map(AuditedCall::from).collect(), (store, filter, after))))
             },
         )
     }
 
-    async fn page(
-        &self,
-        filter: &ExportAuditRequest,
-        after: Uuid,
-        before: Uuid,
-    ) -> Result<Vec<CallRow>> {
+    async fn page(&self, filter: &ExportAuditRequest, after: Uuid, before: Uuid) -> Result<Vec<CallRow>> {
         // The join comes after the limit, so that a page costs the same wherever it lies.
         let sql = "SELECT d.*, o.at AS ended_at, o.duration_us, o.status, o.detail
                    FROM (SELECT * FROM decisions WHERE call_id > $1 AND call_id < $2 AND at >= $3 AND at < $4
@@ -135,39 +120,26 @@ impl Store {
                            AND $8 IN ('', tool) AND $9 IN ('', conversation)
                          ORDER BY call_id LIMIT $10) d
                    LEFT JOIN outcomes o ON o.call_id = d.call_id AND o.call_id > $1 ORDER BY d.call_id";
-        let wanted =
-            [&filter.policy, &filter.tenant, &filter.user, &filter.tool, &filter.conversation];
+        let wanted = [&filter.policy, &filter.tenant, &filter.user, &filter.tool, &filter.conversation];
         on_pool!(self, |pool| {
-            let select = query_as(sql)
-                .bind(after)
-                .bind(before)
-                .bind(time(filter.since_us))
-                .bind(time(filter.until_us));
-            wanted
-                .into_iter()
-                .fold(select, |select, value| select.bind(text(value)))
-                .bind(PAGE)
-                .fetch_all(pool)
-                .await
+            let select = query_as(sql).bind(after).bind(before).bind(time(filter.since_us)).bind(time(filter.until_us));
+            wanted.into_iter().fold(select, |select, value| select.bind(text(value))).bind(PAGE).fetch_all(pool).await
         })
     }
 }
 
-async fn save_as_arrays(
-    pool: &PgPool,
-    decisions: &[(Arc<str>, Decision)],
-    outcomes: &[Outcome],
-) -> Result<()> {
+async fn save_as_arrays(pool: &PgPool, decisions: &[(Arc<str>, Decision)], outcomes: &[Outcome]) -> Result<()> {
     fn column<'a, Row, T>(rows: &'a [Row], field: impl Fn(&'a Row) -> T) -> Vec<T> {
         rows.iter().map(field).collect()
     }
     let mut transaction = pool.begin().await?;
-    let sql = "INSERT INTO decisions SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)
+    let sql = "INSERT INTO decisions SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)
                ON CONFLICT DO NOTHING";
     let mut insert = query(sql)
         .bind(column(decisions, |(_, it)| id(&it.call_id)))
         .bind(column(decisions, |(_, it)| time(it.at_us)))
         .bind(column(decisions, |(_, it)| it.policy_version.cast_signed()))
+        .bind(column(decisions, |(_, it)| it.repeats.cast_signed()))
         .bind(column(decisions, |(_, it)| it.observed));
     let rows = column(decisions, texts);
     for index in 0..rows.first().map_or(15, |row| row.len()) {
@@ -185,11 +157,7 @@ async fn save_as_arrays(
     transaction.commit().await
 }
 
-async fn save_by_row(
-    pool: &SqlitePool,
-    decisions: &[(Arc<str>, Decision)],
-    outcomes: &[Outcome],
-) -> Result<()> {
+async fn save_by_row(pool: &SqlitePool, decisions: &[(Arc<str>, Decision)], outcomes: &[Outcome]) -> Result<()> {
     // Each statement is a trip to SQLite's thread, so it carries as many rows as it may have values for.
     const ROWS: usize = 1000;
     let mut transaction = pool.begin().await?;
@@ -200,6 +168,7 @@ async fn save_by_row(
                 .push_bind(id(&it.call_id))
                 .push_bind(time(it.at_us))
                 .push_bind(it.policy_version.cast_signed())
+                .push_bind(it.repeats.cast_signed())
                 .push_bind(it.observed);
             for text in texts(row) {
                 values.push_bind(text);
@@ -245,6 +214,7 @@ impl From<CallRow> for AuditedCall {
             code: row.code,
             rule: row.rule,
             message: row.message,
+            repeats: row.repeats.cast_unsigned(),
             observed: row.observed,
             alerts: row.alerts.lines().map(String::from).collect(),
         };

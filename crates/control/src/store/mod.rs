@@ -46,28 +46,23 @@ impl Store {
             url.starts_with("postgres://") || url.starts_with("postgresql://"),
             "a Postgres URL begins with `postgres://`"
         );
-        let options = url
-            .parse::<PgConnectOptions>()
-            .context("the Postgres URL is malformed")?
-            .application_name("pawlgate");
         let options =
-            options.disable_statement_logging().options([("client_min_messages", "warning")]);
+            url.parse::<PgConnectOptions>().context("the Postgres URL is malformed")?.application_name("pawlgate");
+        let options = options.disable_statement_logging().options([("client_min_messages", "warning")]);
         // On a connection of its own, whose error names the cause where a pool's would only say that it timed out.
-        let mut connection = options.connect().await.context("cannot connect to Postgres")?;
+        let mut connection = options.connect().await.map_err(|error| {
+            let cause = error.as_database_error().map_or_else(|| error.to_string(), |refusal| refusal.message().into());
+            anyhow::anyhow!("cannot connect to Postgres: {cause}")
+        })?;
         sqlx::migrate!("../../migrations/postgres").run(&mut connection).await.map_err(explain)?;
         Ok(Self(Pool::Postgres(
-            PgPoolOptions::new()
-                .max_connections(8)
-                .acquire_timeout(ACQUIRE_TIMEOUT)
-                .connect_lazy_with(options),
+            PgPoolOptions::new().max_connections(8).acquire_timeout(ACQUIRE_TIMEOUT).connect_lazy_with(options),
         )))
     }
 
     pub async fn sqlite(file: &Path) -> anyhow::Result<Self> {
-        let options = SqliteConnectOptions::new()
-            .filename(file)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal);
+        let options =
+            SqliteConnectOptions::new().filename(file).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
         let options = options.busy_timeout(Duration::from_secs(30)).disable_statement_logging();
         let pool = SqlitePoolOptions::new().max_connections(4).connect_with(options).await;
         let pool = pool.with_context(|| format!("cannot open {}", file.display()))?;

@@ -9,11 +9,7 @@ impl Store {
         let sql = "INSERT INTO nodes (id, name, policy, software, applied_version, nack, last_seen) VALUES ($1, $2, $3, $4, $5, $6, $7)
                    ON CONFLICT (id) DO UPDATE SET name = $2, software = $4, applied_version = $5, nack = $6, last_seen = $7";
         on_pool!(self, |pool| {
-            let insert = query(sql)
-                .bind(&node.id)
-                .bind(text(&node.name))
-                .bind(&node.policy)
-                .bind(text(&node.software));
+            let insert = query(sql).bind(&node.id).bind(text(&node.name)).bind(&node.policy).bind(text(&node.software));
             insert
                 .bind(node.applied_version.cast_signed())
                 .bind(text(&node.nack))
@@ -28,15 +24,7 @@ impl Store {
     pub async fn nodes(&self) -> Result<Vec<Node>> {
         let sql = "SELECT id, name, policy, software, applied_version, nack, last_seen FROM nodes";
         let rows = on_pool!(self, |pool| query_as(sql).fetch_all(pool).await?);
-        let node = |(id, name, policy, software, applied, nack, last_seen): (
-            _,
-            _,
-            _,
-            _,
-            i64,
-            _,
-            DateTime<Utc>,
-        )| Node {
+        let node = |(id, name, policy, software, applied, nack, last_seen): (_, _, _, _, i64, _, DateTime<Utc>)| Node {
             id,
             name,
             policy,

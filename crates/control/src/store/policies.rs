@@ -20,17 +20,7 @@ impl VersionRow {
     fn split(self) -> (Version, String) {
         let Self { policy, version, author, message, restores, created_at, source } = self;
         let (version, restores) = (version.cast_unsigned(), restores.cast_unsigned());
-        (
-            Version {
-                policy,
-                version,
-                author,
-                message,
-                created_at_us: created_at.timestamp_micros(),
-                restores,
-            },
-            source,
-        )
+        (Version { policy, version, author, message, created_at_us: created_at.timestamp_micros(), restores }, source)
     }
 }
 
@@ -45,92 +35,62 @@ impl Store {
         let sql = "INSERT INTO policy_versions (policy, version, source, author, message, restores, created_at)
                    VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
         let added = on_pool!(self, |pool| {
+            let insert = query(sql).bind(&version.policy).bind(version.version.cast_signed()).bind(source);
             let insert =
-                query(sql).bind(&version.policy).bind(version.version.cast_signed()).bind(source);
-            let insert = insert
-                .bind(text(&version.author))
-                .bind(text(&version.message))
-                .bind(version.restores.cast_signed());
+                insert.bind(text(&version.author)).bind(text(&version.message)).bind(version.restores.cast_signed());
             insert.bind(time(version.created_at_us)).execute(pool).await?.rows_affected()
         });
         Ok(added == 1)
     }
 
     /// The latest version and its text, if it is later than `version`.
-    pub async fn latest_after(
-        &self,
-        policy: &str,
-        version: u64,
-    ) -> Result<Option<(Version, String)>> {
-        self.one_version("SELECT * FROM policy_versions WHERE policy = $1 AND version > $2 ORDER BY version DESC LIMIT 1", policy, version).await
-    }
-
-    pub async fn version(&self, policy: &str, version: u64) -> Result<Option<(Version, String)>> {
+    pub async fn latest_after(&self, policy: &str, version: u64) -> Result<Option<(Version, String)>> {
         self.one_version(
-            "SELECT * FROM policy_versions WHERE policy = $1 AND version = $2",
+            "SELECT * FROM policy_versions WHERE policy = $1 AND version > $2 ORDER BY version DESC LIMIT 1",
             policy,
             version,
         )
         .await
     }
 
+    pub async fn version(&self, policy: &str, version: u64) -> Result<Option<(Version, String)>> {
+        self.one_version("SELECT * FROM policy_versions WHERE policy = $1 AND version = $2", policy, version).await
+    }
+
     pub async fn history(&self, policy: &str) -> Result<Vec<Version>> {
         let sql = "SELECT policy, version, author, message, restores, created_at FROM policy_versions WHERE policy = $1 ORDER BY version";
-        let rows: Vec<VersionRow> =
-            on_pool!(self, |pool| query_as(sql).bind(policy).fetch_all(pool).await?);
+        let rows: Vec<VersionRow> = on_pool!(self, |pool| query_as(sql).bind(policy).fetch_all(pool).await?);
         Ok(rows.into_iter().map(|row| row.split().0).collect())
     }
 
     /// The policy, path and text of each file that `run` has published from.
     pub async fn watched_files(&self) -> Result<Vec<(String, String, String)>> {
-        on_pool!(self, |pool| query_as("SELECT policy, path, source FROM watched_files")
-            .fetch_all(pool)
-            .await)
+        on_pool!(self, |pool| query_as("SELECT policy, path, source FROM watched_files").fetch_all(pool).await)
     }
 
     pub async fn save_watched_file(&self, policy: &str, path: &str, source: &str) -> Result<()> {
-        let sql = "INSERT INTO watched_files VALUES ($1, $2, $3) ON CONFLICT (policy) DO UPDATE SET path = $2, source = $3";
-        on_pool!(self, |pool| query(sql)
-            .bind(policy)
-            .bind(path)
-            .bind(source)
-            .execute(pool)
-            .await
-            .map(drop))
+        let sql =
+            "INSERT INTO watched_files VALUES ($1, $2, $3) ON CONFLICT (policy) DO UPDATE SET path = $2, source = $3";
+        on_pool!(self, |pool| query(sql).bind(policy).bind(path).bind(source).execute(pool).await.map(drop))
     }
 
     /// Notes what an upstream lists now. Its first listing becomes its pin.
     pub async fn save_listing(&self, policy: &str, upstream: &str, tools: &str) -> Result<()> {
         let sql = "INSERT INTO pins (policy, upstream, revision, pinned, listed) VALUES ($1, $2, 1, $3, $3)
                    ON CONFLICT (policy, upstream) DO UPDATE SET listed = $3 WHERE pins.listed <> $3";
-        on_pool!(self, |pool| query(sql)
-            .bind(policy)
-            .bind(text(upstream))
-            .bind(tools)
-            .execute(pool)
-            .await
-            .map(drop))
+        on_pool!(self, |pool| query(sql).bind(policy).bind(text(upstream)).bind(tools).execute(pool).await.map(drop))
     }
 
     pub async fn pin(&self, policy: &str, upstream: &str, tools: &str) -> Result<()> {
         let sql = "UPDATE pins SET pinned = $3, revision = revision + 1 WHERE policy = $1 AND upstream = $2";
-        on_pool!(self, |pool| query(sql)
-            .bind(policy)
-            .bind(upstream)
-            .bind(tools)
-            .execute(pool)
-            .await
-            .map(drop))
+        on_pool!(self, |pool| query(sql).bind(policy).bind(upstream).bind(tools).execute(pool).await.map(drop))
     }
 
     pub async fn pins(&self, policy: &str) -> Result<Vec<ChangedTools>> {
         let sql = "SELECT upstream, pinned, listed FROM pins WHERE policy = $1 ORDER BY upstream";
         let rows: Vec<(String, String, String)> =
             on_pool!(self, |pool| query_as(sql).bind(policy).fetch_all(pool).await?);
-        Ok(rows
-            .into_iter()
-            .map(|(upstream, pinned, listed)| ChangedTools { upstream, pinned, listed })
-            .collect())
+        Ok(rows.into_iter().map(|(upstream, pinned, listed)| ChangedTools { upstream, pinned, listed }).collect())
     }
 
     /// Changes whenever a pin does, and is cheap to read.
@@ -139,17 +99,9 @@ impl Store {
         on_pool!(self, |pool| query_as(sql).bind(policy).fetch_all(pool).await)
     }
 
-    async fn one_version(
-        &self,
-        sql: &'static str,
-        policy: &str,
-        version: u64,
-    ) -> Result<Option<(Version, String)>> {
-        let row: Option<VersionRow> = on_pool!(self, |pool| query_as(sql)
-            .bind(policy)
-            .bind(version.cast_signed())
-            .fetch_optional(pool)
-            .await?);
+    async fn one_version(&self, sql: &'static str, policy: &str, version: u64) -> Result<Option<(Version, String)>> {
+        let row: Option<VersionRow> =
+            on_pool!(self, |pool| query_as(sql).bind(policy).bind(version.cast_signed()).fetch_optional(pool).await?);
         Ok(row.map(VersionRow::split))
     }
 }

@@ -21,20 +21,13 @@ pub(super) fn answer(
         async move {
             let token = (!token.is_empty()).then_some(token.as_bytes());
             let response = match request {
-                Some(Request::Begin(request)) => {
-                    door.begin(&request, token).await.map(Response::Begin)
-                }
+                Some(Request::Begin(request)) => door.begin(&request, token).await.map(Response::Begin),
                 Some(Request::Finish(request)) => door.finish(request).await.map(Response::Finish),
                 Some(Request::Renew(request)) => door.renew(&request).map(Response::Renew),
-                None => Err(Status::invalid_argument(
-                    "a request needs one of `begin`, `finish` and `renew`",
-                )),
+                None => Err(Status::invalid_argument("a request needs one of `begin`, `finish` and `renew`")),
             };
             let failed = |status: Status| {
-                Response::Error(api::Error {
-                    code: status.code().into(),
-                    message: status.message().into(),
-                })
+                Response::Error(api::Error { code: status.code().into(), message: status.message().into() })
             };
             Ok(DecideResponse { id, response: Some(response.unwrap_or_else(failed)) })
         }

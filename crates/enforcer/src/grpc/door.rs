@@ -20,26 +20,13 @@ pub(super) struct Door {
 }
 
 impl Door {
-    pub(super) fn new(
-        gateway: Arc<Gateway>,
-        metadata: HeaderMap,
-        mut extensions: Extensions,
-    ) -> Self {
-        Self {
-            gateway,
-            metadata,
-            address: extensions.remove::<Source>().map(|source| source.0).unwrap_or_default(),
-        }
+    pub(super) fn new(gateway: Arc<Gateway>, metadata: HeaderMap, mut extensions: Extensions) -> Self {
+        Self { gateway, metadata, address: extensions.remove::<Source>().map(|source| source.0).unwrap_or_default() }
     }
 
-    pub(super) async fn begin(
-        &self,
-        request: &BeginRequest,
-        token: Option<&[u8]>,
-    ) -> Result<BeginResponse, Status> {
+    pub(super) async fn begin(&self, request: &BeginRequest, token: Option<&[u8]>) -> Result<BeginResponse, Status> {
         let (live, caller) = self.identify(token, &request.tool).await?;
-        let call =
-            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
         let decision = match self.gateway.engine.begin(&live.revision, &call).await {
             Ok((ticket, arguments)) => begin_response::Decision::Permit(Permit {
                 permit: live.revision.keys.seal(&ticket),
@@ -67,21 +54,15 @@ impl Door {
         let live = self.live()?;
         let mut ticket = open_permit(&live, &request.permit)?;
         if ticket.has_expired() {
-            return Err(Status::failed_precondition(
-                "the permit has expired; renew it within the tool's `timeout`",
-            ));
+            return Err(Status::failed_precondition("the permit has expired; renew it within the tool's `timeout`"));
         }
         ticket.renew();
-        Ok(RenewResponse {
-            permit: live.revision.keys.seal(&ticket),
-            expires_at_ms: ticket.expires_ms,
-        })
+        Ok(RenewResponse { permit: live.revision.keys.seal(&ticket), expires_at_ms: ticket.expires_ms })
     }
 
     pub(super) async fn call(&self, request: &CallRequest) -> Result<CallResponse, Status> {
         let (live, caller) = self.identify(None, &request.tool).await?;
-        let call =
-            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
         let dispatch = ToolCall {
             upstreams: &live.upstreams,
             request: &Request::default(),
@@ -89,10 +70,7 @@ impl Door {
             notify: &|_| {},
         };
         let outcome = match self.gateway.engine.call(&live.revision, &call, dispatch).await {
-            Ok(reply) => call_response::Outcome::Result(ToolResult {
-                json: reply.payload,
-                is_error: reply.is_error,
-            }),
+            Ok(reply) => call_response::Outcome::Result(ToolResult { json: reply.payload, is_error: reply.is_error }),
             Err(refusal) => call_response::Outcome::Refusal(to_message(refusal)),
         };
         Ok(CallResponse { outcome: Some(outcome) })
@@ -100,8 +78,7 @@ impl Door {
 
     pub(super) async fn check(&self, request: &CheckRequest) -> Result<CheckResponse, Status> {
         let (live, caller) = self.identify(None, &request.tool).await?;
-        let call =
-            self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
         let engine::Explanation { allowed, refusal, allowed_by, limits } =
             self.gateway.engine.check(&live.revision, &call).await;
         Ok(CheckResponse {
@@ -114,30 +91,20 @@ impl Door {
     }
 
     fn live(&self) -> Result<Arc<Live>, Status> {
-        self.gateway
-            .active
-            .live()
-            .ok_or_else(|| Status::unavailable("this enforcer has no policy yet"))
+        self.gateway.active.live().ok_or_else(|| Status::unavailable("this enforcer has no policy yet"))
     }
 
     /// Verified for every request, so that a stream does not outlive its token.
-    async fn identify(
-        &self,
-        token: Option<&[u8]>,
-        tool: &str,
-    ) -> Result<(Arc<Live>, Arc<Caller>), Status> {
+    async fn identify(&self, token: Option<&[u8]>, tool: &str) -> Result<(Arc<Live>, Arc<Caller>), Status> {
         let live = self.live()?;
-        let token = token.or_else(|| {
-            self.metadata.get(AUTHORIZATION).map(|value| bearer_token(value.as_bytes()))
-        });
-        let caller =
-            live.revision.identify(token).await.map_err(|unidentified| match unidentified {
-                Unidentified::NoToken => Status::unauthenticated(
-                    "send an agent token as `authorization: Bearer …`; `pawlgate token` makes one",
-                ),
-                Unidentified::Invalid(reason) => Status::unauthenticated(reason),
-                Unidentified::Unavailable(reason) => Status::unavailable(reason),
-            })?;
+        let token = token.or_else(|| self.metadata.get(AUTHORIZATION).map(|value| bearer_token(value.as_bytes())));
+        let caller = live.revision.identify(token).await.map_err(|unidentified| match unidentified {
+            Unidentified::NoToken => {
+                Status::unauthenticated("send an agent token as `authorization: Bearer …`; `pawlgate token` makes one")
+            }
+            Unidentified::Invalid(reason) => Status::unauthenticated(reason),
+            Unidentified::Unavailable(reason) => Status::unavailable(reason),
+        })?;
         Ok((self.gateway.active.with_tools(live, &caller, Some(tool)).await, caller))
     }
 
@@ -148,22 +115,13 @@ impl Door {
         arguments: &'a [u8],
         conversation: &'a str,
     ) -> Result<Call<'a>, Status> {
-        let arguments = str::from_utf8(arguments)
-            .map_err(|_| Status::invalid_argument("`arguments` must be JSON in UTF-8"))?;
-        let in_metadata = self
-            .metadata
-            .get(CONVERSATION_HEADER)
-            .and_then(|value| str::from_utf8(value.as_bytes()).ok());
+        let arguments =
+            str::from_utf8(arguments).map_err(|_| Status::invalid_argument("`arguments` must be JSON in UTF-8"))?;
+        let in_metadata =
+            self.metadata.get(CONVERSATION_HEADER).and_then(|value| str::from_utf8(value.as_bytes()).ok());
         let conversation = in_metadata.into_iter().chain([conversation]).find(|id| !id.is_empty());
         let arguments = if arguments.is_empty() { "{}" } else { arguments };
-        Ok(Call {
-            caller,
-            address: &self.address,
-            door: engine::Door::Grpc,
-            conversation,
-            tool,
-            arguments,
-        })
+        Ok(Call { caller, address: &self.address, door: engine::Door::Grpc, conversation, tool, arguments })
     }
 }
 
@@ -174,8 +132,6 @@ fn open_permit(live: &Live, permit: &str) -> Result<Ticket, Status> {
         .ok_or_else(|| Status::unauthenticated("this is not a permit of this policy"))
 }
 
-fn to_message(
-    engine::Refusal { code, rule, message, retryable, retry_after_ms }: engine::Refusal,
-) -> Refusal {
+fn to_message(engine::Refusal { code, rule, message, retryable, retry_after_ms }: engine::Refusal) -> Refusal {
     Refusal { code: code.name().into(), message, rule, retryable, retry_after_ms }
 }

@@ -19,20 +19,14 @@ use crate::health::Health;
 
 pub(crate) fn routes(gateway: Arc<Gateway>, health: &Health) -> anyhow::Result<Router> {
     let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(DESCRIPTORS);
-        let builder =
-            builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+        let builder = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+        let builder = builder.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
         builder.with_service_name(SERVICE_NAME).with_service_name("grpc.health.v1.Health")
     };
     let max_request = gateway.max_request_bytes;
-    let service =
-        EnforcerServiceServer::new(Service(gateway)).max_decoding_message_size(max_request);
+    let service = EnforcerServiceServer::new(Service(gateway)).max_decoding_message_size(max_request);
     let routes = Routes::new(service).add_service(health.service());
-    Ok(routes
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .into_axum_router())
+    Ok(routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?).into_axum_router())
 }
 
 struct Service(Arc<Gateway>);
@@ -48,34 +42,22 @@ impl Service {
 impl EnforcerService for Service {
     type DecideStream = BoxStream<'static, Result<DecideResponse, Status>>;
 
-    async fn begin(
-        &self,
-        request: Request<BeginRequest>,
-    ) -> Result<Response<BeginResponse>, Status> {
+    async fn begin(&self, request: Request<BeginRequest>) -> Result<Response<BeginResponse>, Status> {
         let (door, request) = self.open(request);
         door.begin(&request, None).await.map(Response::new)
     }
 
-    async fn finish(
-        &self,
-        request: Request<FinishRequest>,
-    ) -> Result<Response<FinishResponse>, Status> {
+    async fn finish(&self, request: Request<FinishRequest>) -> Result<Response<FinishResponse>, Status> {
         let (door, request) = self.open(request);
         door.finish(request).await.map(Response::new)
     }
 
-    async fn renew(
-        &self,
-        request: Request<RenewRequest>,
-    ) -> Result<Response<RenewResponse>, Status> {
+    async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
         let (door, request) = self.open(request);
         door.renew(&request).map(Response::new)
     }
 
-    async fn decide(
-        &self,
-        request: Request<Streaming<DecideRequest>>,
-    ) -> Result<Response<Self::DecideStream>, Status> {
+    async fn decide(&self, request: Request<Streaming<DecideRequest>>) -> Result<Response<Self::DecideStream>, Status> {
         let (door, requests) = self.open(request);
         Ok(Response::new(decide::answer(door, requests)))
     }
@@ -85,10 +67,7 @@ impl EnforcerService for Service {
         door.call(&request).await.map(Response::new)
     }
 
-    async fn check(
-        &self,
-        request: Request<CheckRequest>,
-    ) -> Result<Response<CheckResponse>, Status> {
+    async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
         let (door, request) = self.open(request);
         door.check(&request).await.map(Response::new)
     }

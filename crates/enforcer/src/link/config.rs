@@ -33,13 +33,9 @@ impl Applier {
     }
 
     fn apply_now(&mut self, config: Config) -> serde_json::Result<Option<Ack>> {
-        let pins = config
-            .pins
-            .into_iter()
-            .map(|pin| Ok((pin.upstream, Arc::new(Listing::parse(pin.tools)?))));
+        let pins = config.pins.into_iter().map(|pin| Ok((pin.upstream, Arc::new(Listing::parse(pin.tools)?))));
         let keys = config.keys.map(|keys| serde_json::from_str(&keys.keyring)).transpose()?;
-        let mut update =
-            Update { policy: None, keys, pins: pins.collect::<serde_json::Result<_>>()? };
+        let mut update = Update { policy: None, keys, pins: pins.collect::<serde_json::Result<_>>()? };
         let in_force = self.gateway.active.live().map_or(0, |live| live.revision.version);
 
         let (mut ack, mut told) = (None, None);
@@ -52,9 +48,7 @@ impl Applier {
                 Ok(policy) => update.policy = Some((version, Arc::new(policy))),
                 Err(faults) => ack = Some(Ack { version, nack: faults.to_string() }),
             },
-            (None, Some((version, policy, reason))) => {
-                (update.policy, told) = (Some((version, policy)), Some(reason))
-            }
+            (None, Some((version, policy, reason))) => (update.policy, told) = (Some((version, policy)), Some(reason)),
             (None, None) => {}
         }
         match (update.policy.clone(), self.gateway.active.update(update)) {
@@ -63,8 +57,7 @@ impl Applier {
                 ack = Some(Ack { version, nack: String::new() });
             }
             (Some((version, policy)), Err(reason)) => {
-                ack =
-                    (told.as_ref() != Some(&reason)).then(|| Ack { version, nack: reason.clone() });
+                ack = (told.as_ref() != Some(&reason)).then(|| Ack { version, nack: reason.clone() });
                 self.refused = Some((version, policy, reason));
             }
             (None, Err(reason)) => tracing::error!("cannot take the new keys: {reason}"),

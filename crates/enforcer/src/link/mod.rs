@@ -8,9 +8,8 @@ mod shipper;
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use api::{
-    Bearer, Command, CommandResult, Hello, SyncRequest, command,
-    node_service_client::NodeServiceClient, sync_request::Message as Up,
-    sync_response::Message as Down,
+    Bearer, Command, CommandResult, Hello, SyncRequest, command, node_service_client::NodeServiceClient,
+    sync_request::Message as Up, sync_response::Message as Down,
 };
 use config::Applier;
 use credential::Credential;
@@ -22,9 +21,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
-use tonic::{
-    Code, Status, Streaming, service::interceptor::InterceptedService, transport::Channel,
-};
+use tonic::{Code, Status, Streaming, service::interceptor::InterceptedService, transport::Channel};
 
 use crate::Config;
 
@@ -48,21 +45,13 @@ pub(crate) struct Link {
 impl Link {
     pub(crate) fn new(config: Config, gateway: Arc<Gateway>, spool: Arc<Spool>) -> Self {
         let credential = Credential::new(&config.data, config.join_token);
-        Self {
-            name: config.name,
-            control: config.control,
-            credential,
-            gateway,
-            shipper: Arc::new(Shipper::new(spool)),
-        }
+        Self { name: config.name, control: config.control, credential, gateway, shipper: Arc::new(Shipper::new(spool)) }
     }
 
     pub(crate) async fn run(&self) -> anyhow::Error {
         let (mut pause, mut last_error) = (FIRST_PAUSE, String::new());
         // From a random one, so that a fleet spreads over the control nodes.
-        for channel in
-            self.control.iter().cycle().skip(fastrand::usize(..self.control.len().max(1)))
-        {
+        for channel in self.control.iter().cycle().skip(fastrand::usize(..self.control.len().max(1))) {
             let opened = timeout(OPEN_TIMEOUT, self.open(channel))
                 .await
                 .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
@@ -73,14 +62,8 @@ impl Link {
                     let Err(status) = self.follow(&outbox, inbox).await;
                     status
                 }
-                Err(status)
-                    if status.code() == Code::Unauthenticated
-                        && self.gateway.active.live().is_none() =>
-                {
-                    return anyhow::anyhow!(
-                        "the control plane turned this node away: {}",
-                        status.message()
-                    );
+                Err(status) if status.code() == Code::Unauthenticated && self.gateway.active.live().is_none() => {
+                    return anyhow::anyhow!("the control plane turned this node away: {}", status.message());
                 }
                 Err(status) => status,
             };
@@ -104,10 +87,7 @@ impl Link {
         }
     }
 
-    async fn open(
-        &self,
-        channel: &Channel,
-    ) -> Result<(Outbox, Streaming<api::SyncResponse>), Status> {
+    async fn open(&self, channel: &Channel) -> Result<(Outbox, Streaming<api::SyncResponse>), Status> {
         let credential = self.credential.get(channel).await?;
         let (outbox, requests) = mpsc::channel(16);
         let hello = Up::Hello(Hello {
@@ -129,11 +109,7 @@ impl Link {
         }
     }
 
-    async fn follow(
-        &self,
-        outbox: &Outbox,
-        inbox: Streaming<api::SyncResponse>,
-    ) -> Result<Infallible, Status> {
+    async fn follow(&self, outbox: &Outbox, inbox: Streaming<api::SyncResponse>) -> Result<Infallible, Status> {
         tokio::select! {
             ended = self.receive(outbox, inbox) => ended,
             ended = self.report_listings(outbox) => ended,
@@ -141,11 +117,7 @@ impl Link {
         }
     }
 
-    async fn receive(
-        &self,
-        outbox: &Outbox,
-        mut inbox: Streaming<api::SyncResponse>,
-    ) -> Result<Infallible, Status> {
+    async fn receive(&self, outbox: &Outbox, mut inbox: Streaming<api::SyncResponse>) -> Result<Infallible, Status> {
         let mut applier = Applier::new(Arc::clone(&self.gateway));
         let mut retry = tokio::time::interval(RETRY_POLICY);
         loop {
@@ -161,10 +133,8 @@ impl Link {
                 }
                 Some(Down::RecordsStored(position)) => self.shipper.acknowledge(position),
                 Some(Down::Command(command)) => {
-                    let (done, outbox) = (
-                        obey(command, Arc::clone(&self.gateway), Arc::clone(&self.shipper)),
-                        outbox.clone(),
-                    );
+                    let (done, outbox) =
+                        (obey(command, Arc::clone(&self.gateway), Arc::clone(&self.shipper)), outbox.clone());
                     tokio::spawn(async move {
                         tokio::select! {
                             result = done => drop(outbox.send(Up::CommandResult(result)).await),
@@ -182,17 +152,11 @@ impl Link {
         let (mut listings, mut sent) = (self.gateway.active.listings(), policy::Catalog::new());
         loop {
             let current = listings.borrow_and_update().clone();
-            for (upstream, listing) in current.iter().filter(|(name, listing)| {
-                sent.get(*name).is_none_or(|sent| !Arc::ptr_eq(sent, listing))
-            }) {
-                send(
-                    outbox,
-                    Up::Listing(api::Listing {
-                        upstream: upstream.clone(),
-                        tools: listing.json.clone(),
-                    }),
-                )
-                .await?;
+            for (upstream, listing) in
+                current.iter().filter(|(name, listing)| sent.get(*name).is_none_or(|sent| !Arc::ptr_eq(sent, listing)))
+            {
+                send(outbox, Up::Listing(api::Listing { upstream: upstream.clone(), tools: listing.json.clone() }))
+                    .await?;
             }
             sent = current;
             listings.changed().await.map_err(|_| Status::cancelled("the node is stopping"))?;
@@ -220,13 +184,8 @@ async fn send(outbox: &Outbox, message: Up) -> Result<(), Status> {
     outbox.send(message).await.map_err(|_| Status::unavailable("the stream broke"))
 }
 
-fn client(
-    channel: &Channel,
-    token: &str,
-) -> Result<NodeServiceClient<InterceptedService<Channel, Bearer>>, Status> {
-    let bearer = Bearer::new(token).map_err(|_| {
-        Status::unauthenticated("this is not a join token; `pawlgate nodes token` makes one")
-    })?;
-    Ok(NodeServiceClient::with_interceptor(channel.clone(), bearer)
-        .max_decoding_message_size(api::MAX_CONTROL_MESSAGE))
+fn client(channel: &Channel, token: &str) -> Result<NodeServiceClient<InterceptedService<Channel, Bearer>>, Status> {
+    let bearer = Bearer::new(token)
+        .map_err(|_| Status::unauthenticated("this is not a join token; `pawlgate nodes token` makes one"))?;
+    Ok(NodeServiceClient::with_interceptor(channel.clone(), bearer).max_decoding_message_size(api::MAX_CONTROL_MESSAGE))
 }

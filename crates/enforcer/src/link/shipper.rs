@@ -39,8 +39,7 @@ impl Shipper {
                 .read(next, BATCH_BYTES)
                 .map_err(|error| Status::internal(format!("cannot read the spool: {error}")))?;
             next = batch.end;
-            send(outbox, Message::Records(RecordBatch { records: batch.records, end: batch.end }))
-                .await?;
+            send(outbox, Message::Records(RecordBatch { records: batch.records, end: batch.end })).await?;
         }
     }
 

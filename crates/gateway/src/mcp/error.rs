@@ -52,9 +52,7 @@ impl Error {
             _ => self.challenge.map(|challenge| (header::WWW_AUTHENTICATE, challenge)),
         };
         let mut response = super::into_response(self.into_answer());
-        response
-            .headers_mut()
-            .extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
         response
     }
 }
@@ -62,11 +60,9 @@ impl Error {
 impl From<Unidentified> for Error {
     fn from(unidentified: Unidentified) -> Self {
         let (message, challenge) = match unidentified {
-            Unidentified::NoToken => (
-                "send an agent token as `Authorization: Bearer …`; `pawlgate token` makes one"
-                    .into(),
-                "Bearer",
-            ),
+            Unidentified::NoToken => {
+                ("send an agent token as `Authorization: Bearer …`; `pawlgate token` makes one".into(), "Bearer")
+            }
             Unidentified::Invalid(reason) => (reason, r#"Bearer error="invalid_token""#),
             Unidentified::Unavailable(reason) => {
                 return Self::http(StatusCode::SERVICE_UNAVAILABLE, reason);

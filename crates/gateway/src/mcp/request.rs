@@ -20,26 +20,17 @@ pub(super) struct Parsed<'a> {
 }
 
 /// `None` for a notification or a response, which get no answer.
-pub(super) fn parse<'a>(
-    body: &'a [u8],
-    headers: &HeaderMap,
-    max_depth: usize,
-) -> Result<Option<Parsed<'a>>, Error> {
+pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -> Result<Option<Parsed<'a>>, Error> {
     let text = str::from_utf8(body).map_err(|_| Error::rpc(PARSE, "the request is not UTF-8"))?;
     if text.trim_start().starts_with('[') {
-        return Err(Error::rpc(
-            INVALID_REQUEST,
-            "batches are not supported; send one request at a time",
-        ));
+        return Err(Error::rpc(INVALID_REQUEST, "batches are not supported; send one request at a time"));
     }
     let envelope = level(text, "the request", &["params"], max_depth)?;
     if envelope.string("jsonrpc").as_deref() != Some("2.0") {
         return Err(Error::rpc(INVALID_REQUEST, r#"`jsonrpc` must be "2.0""#));
     }
     let (id, method) = match (envelope.borrow("id"), envelope.string("method")) {
-        (Some(id), Some(method))
-            if id.starts_with(|first: char| matches!(first, '"' | '-' | '0'..='9')) =>
-        {
+        (Some(id), Some(method)) if id.starts_with(|first: char| matches!(first, '"' | '-' | '0'..='9')) => {
             (id, method)
         }
         (None, Some(method)) if method.starts_with("notifications/") => return Ok(None),
@@ -57,20 +48,14 @@ pub(super) fn parse<'a>(
         level(json.filter(|&json| json != "null").unwrap_or("{}"), name, nested, max_depth)
     };
     // The arguments are left to the engine, which records what it refuses.
-    let params = inner(envelope.borrow("params"), "`params`", &["arguments", "_meta"])
-        .map_err(|error| error.to(id))?;
+    let params = inner(envelope.borrow("params"), "`params`", &["arguments", "_meta"]).map_err(|error| error.to(id))?;
     let meta = inner(params.borrow("_meta"), "`_meta`", &[]).map_err(|error| error.to(id))?;
     let is_modern = era(&method, &params, &meta, headers).map_err(|error| error.to(id))?;
     Ok(Some(Parsed { id, method, request: Request { envelope, params, meta, is_modern } }))
 }
 
 /// Parses one level, and checks all below it but the members in `checked_later`.
-fn level<'a>(
-    json: &'a str,
-    name: &str,
-    checked_later: &[&str],
-    max_depth: usize,
-) -> Result<Object<'a>, Error> {
+fn level<'a>(json: &'a str, name: &str, checked_later: &[&str], max_depth: usize) -> Result<Object<'a>, Error> {
     let malformed = |error: serde_json::Error| {
         Error::rpc(
             if error.is_data() { INVALID_REQUEST } else { PARSE },
@@ -79,18 +64,18 @@ fn level<'a>(
     };
     let object = Object::parse(json).map_err(malformed)?;
     // To a decoder that ignores case, `Arguments` would stand in for the arguments that were checked.
-    let mimics = |key: &str| matches!(json::fold_case(key), Cow::Owned(folded) if checked_later.contains(&folded.as_str()));
-    if let Some(twin) =
-        object.case_twin().or_else(|| object.iter().map(|(key, _)| key).find(|key| mimics(key)))
-    {
+    let mimics =
+        |key: &str| matches!(json::fold_case(key), Cow::Owned(folded) if checked_later.contains(&folded.as_str()));
+    if let Some(twin) = object.case_twin().or_else(|| object.iter().map(|(key, _)| key).find(|key| mimics(key))) {
         return Err(Error::rpc(
             INVALID_REQUEST,
             format!("in {name}, the key `{twin:.100}` differs from another only in case"),
         ));
     }
-    for (_, value) in object.iter().filter(|(key, value)| {
-        value.len() > 2 && value.starts_with(['{', '[']) && !checked_later.contains(key)
-    }) {
+    for (_, value) in object
+        .iter()
+        .filter(|(key, value)| value.len() > 2 && value.starts_with(['{', '[']) && !checked_later.contains(key))
+    {
         json::parse(value, max_depth).map_err(malformed)?;
     }
     Ok(object)
@@ -105,21 +90,14 @@ fn era(method: &str, params: &Object, meta: &Object, headers: &HeaderMap) -> Res
             .with_data(json!({"supported": supported, "requested": requested}))
     };
     let missing = |key| Error::rpc(INVALID_PARAMS, format!("`params._meta` needs `{key}`"));
-    let mismatch = |name| {
-        Error::rpc(
-            HEADER_MISMATCH,
-            format!("the header `{name}` is missing or does not match the body"),
-        )
-    };
+    let mismatch =
+        |name| Error::rpc(HEADER_MISMATCH, format!("the header `{name}` is missing or does not match the body"));
     let in_header = header(wire::VERSION);
-    let Some(version) =
-        meta.string(wire::META_VERSION).filter(|version| !wire::LEGACY.contains(&version.as_ref()))
+    let Some(version) = meta.string(wire::META_VERSION).filter(|version| !wire::LEGACY.contains(&version.as_ref()))
     else {
         return match in_header.as_deref() {
             _ if method == "initialize" => Ok(false),
-            Some(wire::MODERN) if meta.get(wire::META_VERSION).is_some() => {
-                Err(mismatch(wire::VERSION))
-            }
+            Some(wire::MODERN) if meta.get(wire::META_VERSION).is_some() => Err(mismatch(wire::VERSION)),
             Some(wire::MODERN) => Err(missing(wire::META_VERSION)),
             Some(other) if !wire::LEGACY.contains(&other) => Err(unsupported(other)),
             _ => Ok(false),

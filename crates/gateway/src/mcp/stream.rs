@@ -19,8 +19,7 @@ pub(super) struct Notifications(Option<Arc<Mutex<Vec<u8>>>>);
 
 impl Notifications {
     pub(super) fn new(headers: &HeaderMap) -> Self {
-        let mut accepted =
-            headers.get_all(header::ACCEPT).into_iter().filter_map(|value| value.to_str().ok());
+        let mut accepted = headers.get_all(header::ACCEPT).into_iter().filter_map(|value| value.to_str().ok());
         Self(accepted.any(|kinds| kinds.contains("text/event-stream")).then(Arc::default))
     }
 
@@ -29,9 +28,7 @@ impl Notifications {
             let mut ready = ready.lock();
             ready.extend(b"event: message\ndata: ");
             // In JSON a line break can only be space between tokens.
-            ready.extend(
-                message.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte }),
-            );
+            ready.extend(message.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte }));
             ready.extend(b"\n\n");
         }
     }
@@ -61,29 +58,17 @@ pub(super) async fn respond(notifications: Notifications, mut work: Work) -> Res
             notifications.push(&message);
             notifications.take().into()
         }
-        None => Body::from_stream(futures_util::stream::unfold(
-            Some((notifications, work)),
-            |state| async {
-                let (notifications, mut work) = state?;
-                let answer = if notifications.is_empty() {
-                    notifications.drive(&mut work).await
-                } else {
-                    None
-                };
-                answer.iter().for_each(|(_, message)| notifications.push(message));
-                Some((
-                    Ok::<_, Infallible>(notifications.take()),
-                    answer.is_none().then_some((notifications, work)),
-                ))
-            },
-        )),
+        None => Body::from_stream(futures_util::stream::unfold(Some((notifications, work)), |state| async {
+            let (notifications, mut work) = state?;
+            let answer = if notifications.is_empty() { notifications.drive(&mut work).await } else { None };
+            answer.iter().for_each(|(_, message)| notifications.push(message));
+            Some((Ok::<_, Infallible>(notifications.take()), answer.is_none().then_some((notifications, work))))
+        })),
     };
     let mut response = Response::new(body);
-    for (name, value) in [
-        ("content-type", "text/event-stream"),
-        ("cache-control", "no-store"),
-        ("x-accel-buffering", "no"),
-    ] {
+    for (name, value) in
+        [("content-type", "text/event-stream"), ("cache-control", "no-store"), ("x-accel-buffering", "no")]
+    {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     response

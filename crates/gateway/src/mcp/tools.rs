@@ -9,52 +9,25 @@ use super::{Answer, Context, PRIVATE, error::Error, stream::Notifications};
 use crate::CONVERSATION_HEADER;
 
 pub(super) async fn list(context: &Context, request: &Request<'_>) -> String {
-    let live =
-        context.gateway.active.with_tools(Arc::clone(&context.live), &context.caller, None).await;
+    let live = context.gateway.active.with_tools(Arc::clone(&context.live), &context.caller, None).await;
     let tools = live.revision.tools_for(&context.caller, &context.address).join(",");
-    if request.is_modern {
-        format!(r#"{{{PRIVATE},"tools":[{tools}]}}"#)
-    } else {
-        format!(r#"{{"tools":[{tools}]}}"#)
-    }
+    if request.is_modern { format!(r#"{{{PRIVATE},"tools":[{tools}]}}"#) } else { format!(r#"{{"tools":[{tools}]}}"#) }
 }
 
-pub(super) async fn call(
-    context: &Context,
-    id: &str,
-    request: &Request<'_>,
-    notifications: &Notifications,
-) -> Answer {
+pub(super) async fn call(context: &Context, id: &str, request: &Request<'_>, notifications: &Notifications) -> Answer {
     let Context { gateway, caller, address, headers, .. } = context;
     let Some(tool) = request.params.string("name") else {
-        return Error::rpc(wire::error::INVALID_PARAMS, "`params.name` must be a string")
-            .to(id)
-            .into_answer();
+        return Error::rpc(wire::error::INVALID_PARAMS, "`params.name` must be a string").to(id).into_answer();
     };
     let live = gateway.active.with_tools(Arc::clone(&context.live), caller, Some(&tool)).await;
     let conversation = conversation(headers, request);
-    let arguments =
-        request.params.get("arguments").filter(|&arguments| arguments != "null").unwrap_or("{}");
-    let call = Call {
-        caller,
-        address,
-        door: Door::Mcp,
-        conversation: conversation.as_deref(),
-        tool: &tool,
-        arguments,
-    };
-    let dispatch = ToolCall {
-        upstreams: &live.upstreams,
-        request,
-        headers,
-        notify: &|message| notifications.push(&message),
-    };
+    let arguments = request.params.get("arguments").filter(|&arguments| arguments != "null").unwrap_or("{}");
+    let call = Call { caller, address, door: Door::Mcp, conversation: conversation.as_deref(), tool: &tool, arguments };
+    let dispatch =
+        ToolCall { upstreams: &live.upstreams, request, headers, notify: &|message| notifications.push(&message) };
     match gateway.engine.call(&live.revision, &call, dispatch).await {
         Ok(reply) => (reply.status, reply.message),
-        Err(refusal) => (
-            StatusCode::OK,
-            wire::response(id, "result", &refused(&refusal, request.is_modern)).into(),
-        ),
+        Err(refusal) => (StatusCode::OK, wire::response(id, "result", &refused(&refusal, request.is_modern)).into()),
     }
 }
 
@@ -64,33 +37,23 @@ fn refused(refusal: &Refusal, is_modern: bool) -> String {
     let content = json!([{"type": "text", "text": message}]);
     let detail = json!({"code": code.name(), "rule": rule, "retryable": retryable, "retry_after_ms": retry_after_ms, "approval_id": null});
     let kind = if is_modern { r#""resultType":"complete","# } else { "" };
-    format!(
-        r#"{{{kind}"isError":true,"content":{content},"_meta":{{"pawlgate/refusal":{detail}}}}}"#
-    )
+    format!(r#"{{{kind}"isError":true,"content":{content},"_meta":{{"pawlgate/refusal":{detail}}}}}"#)
 }
 
 /// Pawlgate's own ways to name a conversation, then those of clients that have one.
 fn conversation<'a>(headers: &'a HeaderMap, request: &Request<'a>) -> Option<Cow<'a, str>> {
     let named = |id: &Cow<str>| !id.is_empty();
-    let header = |name: &str| {
-        headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes())).filter(named)
-    };
+    let header = |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes())).filter(named);
     let meta = |key: &str| request.meta.string(key).filter(named);
     let baggage = || {
         let entries = meta("baggage")?;
-        let id = entries.split(',').find_map(|entry| {
-            entry.trim().strip_prefix("gen_ai.conversation.id=")?.split(';').next()
-        })?;
-        url::form_urlencoded::parse(id.replace('+', "%2B").as_bytes())
-            .next()
-            .map(|(id, _)| id.into_owned().into())
+        let id = entries
+            .split(',')
+            .find_map(|entry| entry.trim().strip_prefix("gen_ai.conversation.id=")?.split(';').next())?;
+        url::form_urlencoded::parse(id.replace('+', "%2B").as_bytes()).next().map(|(id, _)| id.into_owned().into())
     };
     header(CONVERSATION_HEADER)
-        .or_else(|| {
-            ["pawlgate/conversation", "threadId", "sessionId", "openai/session"]
-                .into_iter()
-                .find_map(meta)
-        })
+        .or_else(|| ["pawlgate/conversation", "threadId", "sessionId", "openai/session"].into_iter().find_map(meta))
         .or_else(baggage)
         .or_else(|| header("x-claude-code-session-id"))
 }

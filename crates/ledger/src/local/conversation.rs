@@ -56,12 +56,9 @@ impl Conversation {
             || known.is_none() && caps.tools.len() >= MAX_TOOLS
         {
             Err(Reason::ToolCalls)
-        } else if let Some(index) = turn.requires.iter().position(|fact| !self.facts.contains(fact))
-        {
+        } else if let Some(index) = turn.requires.iter().position(|fact| !self.facts.contains(fact)) {
             Err(Reason::Missing(index))
-        } else if let Some(index) =
-            turn.forbidden_after.iter().position(|run| caps.latest_tools.ends_with(run))
-        {
+        } else if let Some(index) = turn.forbidden_after.iter().position(|run| caps.latest_tools.ends_with(run)) {
             Err(Reason::Sequence(index))
         } else {
             turn.call.map_or(Ok(()), |call| check_loops(&caps.latest_calls, call, turn))
@@ -89,22 +86,14 @@ impl Conversation {
         caps.calls = caps.calls.saturating_sub(1);
         caps.tools.entry(turn.tool).and_modify(|tool| tool.calls = tool.calls.saturating_sub(1));
         let tool = (turn.remember_tools > 0).then_some(turn.tool);
-        for (latest, digest) in
-            [(&mut caps.latest_calls, turn.call), (&mut caps.latest_tools, tool)]
-        {
+        for (latest, digest) in [(&mut caps.latest_calls, turn.call), (&mut caps.latest_tools, tool)] {
             if let Some(index) = latest.iter().rposition(|&held| Some(held) == digest) {
                 latest.remove(index);
             }
         }
     }
 
-    pub(super) fn refuse(
-        &mut self,
-        idle_ms: Option<u64>,
-        max_refusals: Option<u64>,
-        stop: bool,
-        now: u64,
-    ) -> Standing {
+    pub(super) fn refuse(&mut self, idle_ms: Option<u64>, max_refusals: Option<u64>, stop: bool, now: u64) -> Standing {
         self.touch(idle_ms, now);
         self.caps.refusals += 1;
         if self.stopped_at.is_some() {
@@ -164,8 +153,7 @@ fn check_loops(latest: &[Digest], call: Digest, turn: &Turn) -> Result<(), Reaso
     let newest_first = || std::iter::once(&call).chain(latest.iter().rev());
     // Whether `call` begins another lap after `laps` whole ones of `period` calls.
     let goes_round = |period: usize, laps: u32| {
-        let matching =
-            newest_first().zip(newest_first().skip(period)).take_while(|(a, b)| a == b).count();
+        let matching = newest_first().zip(newest_first().skip(period)).take_while(|(a, b)| a == b).count();
         matching + period > period * laps as usize
     };
     if goes_round(1, turn.repeats) {
@@ -173,9 +161,5 @@ fn check_loops(latest: &[Digest], call: Digest, turn: &Turn) -> Result<(), Reaso
     }
     // One call over and over has every period, and is judged by `repeats` alone.
     let varies = |period: usize| newest_first().take(period).any(|&other| other != call);
-    if (2..=4).any(|period| varies(period) && goes_round(period, turn.cycles)) {
-        Err(Reason::Cycles)
-    } else {
-        Ok(())
-    }
+    if (2..=4).any(|period| varies(period) && goes_round(period, turn.cycles)) { Err(Reason::Cycles) } else { Ok(()) }
 }

@@ -3,7 +3,7 @@ use std::{collections::VecDeque, ops::Range};
 use chrono::{DateTime, Datelike};
 use serde::{Deserialize, Serialize};
 
-use crate::{MAX_AMOUNT, Period, Reason, Span};
+use crate::{KEEP_MS, MAX_AMOUNT, Period, Reason, Span};
 
 const DAY_MS: u64 = 86_400_000;
 
@@ -27,9 +27,7 @@ impl Counter {
             used -= amount;
             used <= room
         });
-        Err(Reason::Wait(
-            counted_until(span, frees_enough.map_or(now, |&(at, _)| at)).saturating_sub(now),
-        ))
+        Err(Reason::Wait(counted_until(span, frees_enough.map_or(now, |&(at, _)| at)).saturating_sub(now)))
     }
 
     /// Returns the new total.
@@ -39,25 +37,24 @@ impl Counter {
         let used: u64 = self.buckets.iter().map(|&(_, amount)| amount).sum();
         let amount = amount.min(MAX_AMOUNT - used);
         let width = bucket_width(span);
-        let at = match self.buckets.back_mut() {
-            Some((at, held)) if *at / width >= now / width => {
-                (*at, *held) = (now.max(*at), *held + amount);
-                *at
-            }
-            _ => {
-                self.buckets.push_back((now, amount));
-                now
-            }
-        };
-        self.expires = counted_until(span, at);
+        match self.buckets.back_mut() {
+            Some((at, held)) if *at / width >= now / width => (*at, *held) = (now.max(*at), *held + amount),
+            _ => self.buckets.push_back((now, amount)),
+        }
+        self.keep_for(span);
         used + amount
+    }
+
+    /// Keeps it for a day longer than `span` needs, in case that is edited to a longer one.
+    /// Returns whether this changed anything.
+    pub(super) fn keep_for(&mut self, span: Span) -> bool {
+        let expires = self.buckets.back().map_or(0, |&(at, _)| counted_until(span, at) + KEEP_MS);
+        std::mem::replace(&mut self.expires, expires) != expires
     }
 
     pub(super) fn refund(&mut self, span: Span, amount: u64, charged_at: u64) {
         let width = bucket_width(span);
-        if let Some((_, held)) =
-            self.buckets.iter_mut().find(|(at, _)| *at / width == charged_at / width)
-        {
+        if let Some((_, held)) = self.buckets.iter_mut().find(|(at, _)| *at / width == charged_at / width) {
             *held = held.saturating_sub(amount);
         }
     }

@@ -28,10 +28,8 @@ impl Journal {
         let journal = Self { spool: Spool::open(folder, u64::MAX)?, folder: folder.to_owned() };
         let (mut position, mut state): (Position, State) = match fs::read(journal.snapshot()) {
             Ok(bytes) => {
-                let unreadable =
-                    || format!("{} is in a format that this version cannot read", folder.display());
-                let body =
-                    bytes.strip_prefix(FORMAT).ok_or_else(|| io::Error::other(unreadable()))?;
+                let unreadable = || format!("{} is in a format that this version cannot read", folder.display());
+                let body = bytes.strip_prefix(FORMAT).ok_or_else(|| io::Error::other(unreadable()))?;
                 rmp_serde::from_slice(body).map_err(io::Error::other)?
             }
             Err(error) if error.kind() == io::ErrorKind::NotFound => Default::default(),
@@ -40,8 +38,7 @@ impl Journal {
         while position < journal.spool.end() {
             let batch = journal.spool.read(position, 1 << 20)?;
             for record in batch.records {
-                let (mode, step, now): (Mode, Step, u64) =
-                    rmp_serde::from_slice(&record).map_err(io::Error::other)?;
+                let (mode, step, now): (Mode, Step, u64) = rmp_serde::from_slice(&record).map_err(io::Error::other)?;
                 state.run(mode, &step, now);
             }
             position = batch.end;
@@ -52,15 +49,11 @@ impl Journal {
 
     pub(super) fn append(&self, mode: Mode, step: &Step, now: u64) -> io::Result<()> {
         let entry = rmp_serde::to_vec(&(mode, step, now)).map_err(io::Error::other)?;
-        self.spool.write(
-            self.spool
-                .push(Room::Reserved, |buffer| buffer.extend(entry))
-                .map_err(io::Error::other)?,
-        )
+        self.spool.write(self.spool.push(Room::Reserved, |buffer| buffer.extend(entry)).map_err(io::Error::other)?)
     }
 
     pub(super) fn compact_if_long(&self, state: &Mutex<State>) -> io::Result<()> {
-        let length = self.spool.end() - self.spool.acknowledged();
+        let length = self.spool.backlog();
         if length < COMPACT_BYTES || length < fs::metadata(self.snapshot())?.len() {
             return Ok(());
         }

@@ -29,14 +29,11 @@ pub(crate) struct Local {
 impl Local {
     pub(crate) fn open(folder: Option<&Path>, clock: Option<Clock>) -> io::Result<Arc<Self>> {
         let (journal, state) = folder.map(Journal::open).transpose()?.unzip();
-        let clock = clock
-            .unwrap_or_else(|| Arc::new(|| chrono::Utc::now().timestamp_millis().unsigned_abs()));
+        let clock = clock.unwrap_or_else(|| Arc::new(|| chrono::Utc::now().timestamp_millis().unsigned_abs()));
         let local = Arc::new(Self { state: Mutex::new(state.unwrap_or_default()), journal, clock });
         if local.journal.is_some() {
             let weak = Arc::downgrade(&local);
-            thread::Builder::new()
-                .name("ledger-compact".into())
-                .spawn(move || keep_compact(&weak))?;
+            thread::Builder::new().name("ledger-compact".into()).spawn(move || keep_compact(&weak))?;
         }
         Ok(local)
     }
@@ -44,9 +41,8 @@ impl Local {
     pub(crate) fn run(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
         let mut state = self.state.lock();
         let now = (self.clock)();
-        let verdict = state.run(mode, step, now);
-        if let (Some(journal), Mode::Apply | Mode::Undo, Verdict::Applied(_)) =
-            (&self.journal, mode, &verdict)
+        let (verdict, changed) = state.run(mode, step, now);
+        if let Some(journal) = self.journal.as_ref().filter(|_| changed)
             && let Err(error) = journal.append(mode, step, now)
         {
             // The entry may still reach the disk later, so its undo follows it there.
@@ -66,9 +62,7 @@ fn keep_compact(local: &Weak<Local>) {
     loop {
         thread::sleep(Duration::from_secs(1));
         let Some(local) = local.upgrade() else { return };
-        if let Some(Err(error)) =
-            local.journal.as_ref().map(|journal| journal.compact_if_long(&local.state))
-        {
+        if let Some(Err(error)) = local.journal.as_ref().map(|journal| journal.compact_if_long(&local.state)) {
             tracing::error!(%error, "cannot compact the ledger's journal");
         }
     }

@@ -4,9 +4,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{bucket::Bucket, conversation::Conversation, counter::Counter};
-use crate::{
-    Digest, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict,
-};
+use crate::{Digest, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict};
 
 const SWEEP_EVERY_MS: u64 = 30_000;
 
@@ -28,17 +26,29 @@ pub(super) struct State {
 }
 
 impl State {
-    pub(super) fn run(&mut self, mode: Mode, step: &Step, now: u64) -> Verdict {
+    /// Returns the verdict, and whether the step must be run again to arrive at this state.
+    pub(super) fn run(&mut self, mode: Mode, step: &Step, now: u64) -> (Verdict, bool) {
+        let verdict = self.judge(mode, step, now);
+        let changed = match &verdict {
+            Verdict::Refused(Refused { op, reason: Reason::Wait(_) }) => match step.ops.get(*op) {
+                Some((key, Op::Count { span, .. })) => {
+                    self.counters.get_mut(key).is_some_and(|counter| counter.keep_for(*span))
+                }
+                _ => false,
+            },
+            verdict => mode != Mode::Peek && matches!(verdict, Verdict::Applied(_)),
+        };
+        (verdict, changed)
+    }
+
+    fn judge(&mut self, mode: Mode, step: &Step, now: u64) -> Verdict {
         if now.abs_diff(self.swept_at) >= SWEEP_EVERY_MS {
             self.sweep(now);
         }
         if mode == Mode::Undo {
             let earlier = self.steps.insert(step.id, Remembered { at: now, readings: None });
             if let Some(Remembered { at, readings: Some(readings) }) = earlier {
-                step.ops
-                    .iter()
-                    .zip(readings)
-                    .for_each(|((key, op), reading)| self.refund(key, op, reading, at, now));
+                step.ops.iter().zip(readings).for_each(|((key, op), reading)| self.refund(key, op, reading, at, now));
             }
             return Verdict::Applied(Readings::new());
         }
@@ -53,8 +63,7 @@ impl State {
         if mode == Mode::Peek {
             return Verdict::Applied(Readings::new());
         }
-        let readings: Readings =
-            step.ops.iter().map(|(key, op)| self.commit(*key, op, now)).collect();
+        let readings: Readings = step.ops.iter().map(|(key, op)| self.commit(*key, op, now)).collect();
         self.steps.insert(step.id, Remembered { at: now, readings: Some(readings.clone()) });
         Verdict::Applied(readings)
     }
@@ -73,8 +82,7 @@ impl State {
                 self.buckets.get(key).copied().unwrap_or_default().check(per_ms, burst, now)
             }
             Op::Turn(ref turn) => {
-                let live =
-                    self.conversations.get(key).filter(|conversation| conversation.is_kept(now));
+                let live = self.conversations.get(key).filter(|conversation| conversation.is_kept(now));
                 live.unwrap_or(&Conversation::default()).check(turn, now)
             }
             _ => Ok(()),
@@ -98,9 +106,7 @@ impl State {
             Op::Failure { tool, max_failures, cool_down_ms } => {
                 self.conversation(key, now).fail(tool, max_failures, now + cool_down_ms);
             }
-            Op::Enrol { ref member } => {
-                _ = self.rosters.entry(key).or_default().insert(member.clone(), now)
-            }
+            Op::Enrol { ref member } => _ = self.rosters.entry(key).or_default().insert(member.clone(), now),
         }
         0
     }
@@ -108,16 +114,10 @@ impl State {
     fn refund(&mut self, key: &Key, op: &Op, reading: u64, charged_at: u64, now: u64) {
         match *op {
             Op::Count { span, amount, .. } => {
-                self.counters
-                    .get_mut(key)
-                    .into_iter()
-                    .for_each(|counter| counter.refund(span, amount, charged_at));
+                self.counters.get_mut(key).into_iter().for_each(|counter| counter.refund(span, amount, charged_at));
             }
             Op::Rate { per_ms, .. } if reading == 0 => {
-                self.buckets
-                    .get_mut(key)
-                    .into_iter()
-                    .for_each(|bucket| bucket.refund(per_ms, charged_at, now));
+                self.buckets.get_mut(key).into_iter().for_each(|bucket| bucket.refund(per_ms, charged_at, now));
             }
             Op::Turn(ref turn) => self.conversation(*key, now).give_back(turn),
             _ => {}

@@ -7,8 +7,8 @@ use std::{
 
 use parking_lot::Mutex;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, InfoDict, IntoConnectionInfo,
-    Pipeline, RedisError, RedisFuture, RedisResult, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, InfoDict, IntoConnectionInfo, Pipeline, RedisError,
+    RedisFuture, RedisResult, Value,
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
@@ -48,9 +48,8 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
-        let info = url
-            .into_connection_info()
-            .map_err(|error| Error::Unsuitable(format!("not a Redis URL: {error}")))?;
+        let info =
+            url.into_connection_info().map_err(|error| Error::Unsuitable(format!("not a Redis URL: {error}")))?;
         Ok(Self {
             info: info.set_tcp_settings(TcpSettings::default().set_nodelay(true)),
             clock,
@@ -82,9 +81,8 @@ impl Link {
     }
 
     pub(super) fn estimate_time(&self) -> Option<u64> {
-        self.own_time().or_else(|| {
-            self.last_time.lock().map(|(theirs, ours)| theirs + ours.elapsed().as_millis() as u64)
-        })
+        self.own_time()
+            .or_else(|| self.last_time.lock().map(|(theirs, ours)| theirs + ours.elapsed().as_millis() as u64))
     }
 
     pub(super) fn saw_time(&self, now: u64) {
@@ -92,10 +90,7 @@ impl Link {
     }
 
     /// Runs `request`, and once more on a new connection if the first one broke. It must be safe to repeat.
-    pub(super) async fn with_connection<T, F>(
-        &self,
-        request: impl Fn(Connection) -> F,
-    ) -> Result<T, Error>
+    pub(super) async fn with_connection<T, F>(&self, request: impl Fn(Connection) -> F) -> Result<T, Error>
     where
         F: Future<Output = RedisResult<T>>,
     {
@@ -126,8 +121,7 @@ impl Link {
             _ => {}
         }
         let opened = timeout(2 * TIMEOUT, Box::pin(self.open())).await;
-        let opened = opened
-            .unwrap_or_else(|_| Err(Error::Unavailable("connecting to Redis timed out".into())));
+        let opened = opened.unwrap_or_else(|_| Err(Error::Unavailable("connecting to Redis timed out".into())));
         *slot = match &opened {
             Ok(connection) => Slot::Connected(connection.clone()),
             Err(error) => {
@@ -140,28 +134,20 @@ impl Link {
 
     async fn open(&self) -> Result<Connection, Error> {
         let failed = |error: RedisError| classify(&error);
-        let config = AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(TIMEOUT))
-            .set_response_timeout(Some(TIMEOUT));
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
         let client = Client::open(self.info.clone()).map_err(failed)?;
-        let mut single =
-            client.get_multiplexed_async_connection_with_config(&config).await.map_err(failed)?;
+        let mut single = client.get_multiplexed_async_connection_with_config(&config).await.map_err(failed)?;
         let info: InfoDict = redis::cmd("INFO").query_async(&mut single).await.map_err(failed)?;
         check_fitness(&info)?;
         if !*self.is_cluster.get_or_init(|| info.get::<u8>("cluster_enabled") == Some(1)) {
             return Ok(Connection::Single(single));
         }
-        let builder = ClusterClient::builder([self.info.clone()])
-            .tcp_settings(self.info.tcp_settings().clone());
-        let client = builder
-            .connection_timeout(TIMEOUT)
-            .response_timeout(TIMEOUT)
-            .retries(2)
-            .build()
-            .map_err(failed)?;
+        let builder = ClusterClient::builder([self.info.clone()]).tcp_settings(self.info.tcp_settings().clone());
+        let client =
+            builder.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2).build().map_err(failed)?;
         let mut cluster = client.get_async_connection().await.map_err(failed)?;
-        let nodes: Vec<(String, InfoDict)> =
-            redis::cmd("INFO").query_async(&mut cluster).await.map_err(failed)?;
+        let nodes: Vec<(String, InfoDict)> = redis::cmd("INFO").query_async(&mut cluster).await.map_err(failed)?;
         nodes.iter().try_for_each(|(_, info)| check_fitness(info))?;
         Ok(Connection::Cluster(cluster))
     }
@@ -179,9 +165,7 @@ impl Link {
 }
 
 fn classify(error: &RedisError) -> Error {
-    if error.kind() == ErrorKind::AuthenticationFailed
-        || matches!(error.code(), Some("NOAUTH" | "NOPERM"))
-    {
+    if error.kind() == ErrorKind::AuthenticationFailed || matches!(error.code(), Some("NOAUTH" | "NOPERM")) {
         Error::Unsuitable(format!("Redis refused the credentials in its URL: {error}"))
     } else {
         Error::Unavailable(format!("Redis: {error}"))
@@ -190,15 +174,8 @@ fn classify(error: &RedisError) -> Error {
 
 fn check_fitness(info: &InfoDict) -> Result<(), Error> {
     let version: String = info.get("redis_version").unwrap_or_default();
-    if version
-        .split('.')
-        .next()
-        .and_then(|major| major.parse::<u32>().ok())
-        .is_some_and(|major| major < 7)
-    {
-        return Err(Error::Unsuitable(format!(
-            "Redis {version} is too old; the ledger needs 7.0 or later"
-        )));
+    if version.split('.').next().and_then(|major| major.parse::<u32>().ok()).is_some_and(|major| major < 7) {
+        return Err(Error::Unsuitable(format!("Redis {version} is too old; the ledger needs 7.0 or later")));
     }
     match info.get::<String>("maxmemory_policy") {
         Some(policy) if policy != "noeviction" => Err(Error::Unsuitable(format!(

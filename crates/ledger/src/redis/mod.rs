@@ -48,10 +48,7 @@ impl Redis {
     async fn run_by_slot(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
         let mut groups: Vec<(Vec<usize>, Step)> = Vec::new();
         for (index, op) in step.ops.iter().enumerate() {
-            match groups
-                .iter_mut()
-                .find(|(_, group)| group.ops.iter().any(|(key, _)| key.tag == op.0.tag))
-            {
+            match groups.iter_mut().find(|(_, group)| group.ops.iter().any(|(key, _)| key.tag == op.0.tag)) {
                 Some((indices, group)) => {
                     indices.push(index);
                     group.ops.push(op.clone());
@@ -61,12 +58,9 @@ impl Redis {
         }
         let (places, groups): (Vec<_>, Vec<_>) =
             groups.into_iter().map(|(indices, group)| (indices, Arc::new(group))).unzip();
-        let mut charged = Charged {
-            queue: &self.queue,
-            groups: if mode == Mode::Apply { groups.clone() } else { Vec::new() },
-        };
-        let verdicts =
-            join_all(groups.iter().map(|group| self.queue.run(mode, Arc::clone(group)))).await;
+        let mut charged =
+            Charged { queue: &self.queue, groups: if mode == Mode::Apply { groups.clone() } else { Vec::new() } };
+        let verdicts = join_all(groups.iter().map(|group| self.queue.run(mode, Arc::clone(group)))).await;
 
         let mut readings = Vec::new();
         let mut refusals = Vec::new();

@@ -47,21 +47,14 @@ impl Queue {
     pub(super) async fn run(&self, mode: Mode, step: Arc<Step>) -> Answer {
         let (sender, answer) = oneshot::channel();
         let job = Job { mode, step: Arc::clone(&step), made: Instant::now(), answer: Some(sender) };
-        self.0
-            .try_send(job)
-            .map_err(|_| Error::Unavailable("too many steps are waiting for Redis".into()))?;
-        let mut waiting =
-            Waiting { queue: self, spends: (mode == Mode::Apply).then_some(step), answer };
-        (&mut waiting.answer)
-            .await
-            .unwrap_or_else(|_| Err(Error::Unavailable("the ledger is shutting down".into())))
+        self.0.try_send(job).map_err(|_| Error::Unavailable("too many steps are waiting for Redis".into()))?;
+        let mut waiting = Waiting { queue: self, spends: (mode == Mode::Apply).then_some(step), answer };
+        (&mut waiting.answer).await.unwrap_or_else(|_| Err(Error::Unavailable("the ledger is shutting down".into())))
     }
 
     pub(super) fn undo_later(&self, step: Arc<Step>) {
         if step.ops.iter().any(|(_, op)| op.spends()) {
-            self.0
-                .try_send(Job { mode: Mode::Undo, step, made: Instant::now(), answer: None })
-                .ok();
+            self.0.try_send(Job { mode: Mode::Undo, step, made: Instant::now(), answer: None }).ok();
         }
     }
 }
@@ -76,9 +69,7 @@ struct Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.answer.close();
-        if let (Ok(Ok(Verdict::Applied(_))), Some(step)) =
-            (self.answer.try_recv(), self.spends.take())
-        {
+        if let (Ok(Ok(Verdict::Applied(_))), Some(step)) = (self.answer.try_recv(), self.spends.take()) {
             self.queue.undo_later(step);
         }
     }
@@ -121,10 +112,7 @@ async fn send(link: &Link, mut batch: Vec<Job>, queue: &Queue) {
 async fn send_to_slot(link: &Link, batch: Vec<Job>, queue: &Queue) {
     let steps: Vec<_> = batch.iter().map(|job| (job.mode, &*job.step)).collect();
     match script::run(link, &steps).await {
-        Ok(verdicts) => batch
-            .into_iter()
-            .zip(verdicts)
-            .for_each(|(job, verdict)| job.end(Ok(verdict), true, queue)),
+        Ok(verdicts) => batch.into_iter().zip(verdicts).for_each(|(job, verdict)| job.end(Ok(verdict), true, queue)),
         Err(error) => batch.into_iter().for_each(|job| job.end(Err(error.clone()), true, queue)),
     }
 }
@@ -141,9 +129,7 @@ impl Job {
         let heard = self.answer.take().is_some_and(|caller| caller.send(answer).is_ok());
         match self.mode {
             Mode::Apply if failed && was_sent || applied && !heard => queue.undo_later(self.step),
-            Mode::Undo
-                if failed && self.made.elapsed() < Duration::from_millis(2 * STEP_MEMORY_MS) =>
-            {
+            Mode::Undo if failed && self.made.elapsed() < Duration::from_millis(2 * STEP_MEMORY_MS) => {
                 let queue = queue.clone();
                 tokio::spawn(async move {
                     sleep(UNDO_RETRY).await;

@@ -6,9 +6,7 @@ use redis::{Script, ServerErrorKind};
 use serde::{Serialize, Serializer};
 
 use super::connection::Link;
-use crate::{
-    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Step, Verdict,
-};
+use crate::{Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Step, Verdict};
 
 const SOURCE: &str = include_str!("step.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -28,9 +26,7 @@ pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<Verd
         command.arg(verb).arg(script).arg(keys);
         for (_, step) in steps {
             let tag = step.ops.first().map_or_else(|| Digest::of(&[]), |(key, _)| key.tag);
-            for key in std::iter::once(&Key { tag, name: step.id })
-                .chain(step.ops.iter().map(|(key, _)| key))
-            {
+            for key in std::iter::once(&Key { tag, name: step.id }).chain(step.ops.iter().map(|(key, _)| key)) {
                 command.arg(key.redis_name().as_slice());
             }
         }

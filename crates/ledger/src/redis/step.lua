@@ -44,6 +44,7 @@ end
 local check, commit, refund = {}, {}, {}
 
 -- A counter is its total, then (time of latest charge, amount) for each bucket, oldest first.
+-- It is kept for a day longer than its span needs, in case the span is edited to a longer one.
 
 local function period_around(period, at)
   local day = floor(at / DAY)
@@ -84,6 +85,10 @@ local function live_counter(key, span)
   return counter, used, first
 end
 
+local function counter_lifetime(span, counter)
+  return counted_until(span, (read('<d', counter, #counter - 15))) + KEEP - now
+end
+
 function check.Count(key, op)
   if op[4] then return end
   local span, room = op[1], op[2] - op[3]
@@ -95,6 +100,7 @@ function check.Count(key, op)
     at, amount, position = read('<dd', counter, position)
     used = used - amount
   until used <= room
+  put(key, counter, counter_lifetime(span, counter))
   return { Wait = max(counted_until(span, at) - now, 0) }
 end
 
@@ -110,7 +116,8 @@ function commit.Count(key, op)
       at, in_bucket, last = max(now, latest), before + amount, last - 16
     end
   end
-  put(key, pack('<dc0dd', used + amount, sub(counter, first, last), at, in_bucket), counted_until(span, at) - now)
+  counter = pack('<dc0dd', used + amount, sub(counter, first, last), at, in_bucket)
+  put(key, counter, counter_lifetime(span, counter))
   return used + amount
 end
 
@@ -121,7 +128,7 @@ function refund.Count(key, op, _, charged_at)
     if floor(at / width) == floor(charged_at / width) then
       local back = min(op[3], amount)
       local before, after = sub(counter, 9, position - 1), sub(counter, position + 16)
-      local lifetime = counted_until(op[1], (read('<d', counter, #counter - 15))) - now
+      local lifetime = counter_lifetime(op[1], counter)
       return put(key, pack('<dc0ddc0', read('<d', counter) - back, before, at, amount - back, after), lifetime)
     end
   end

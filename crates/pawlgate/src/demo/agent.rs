@@ -7,9 +7,7 @@ use rmcp::{
     RoleClient, ServiceExt,
     model::CallToolRequestParams,
     service::RunningService,
-    transport::{
-        StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
-    },
+    transport::{StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig},
 };
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -28,15 +26,13 @@ pub(super) struct Answer {
 impl Agent {
     pub(super) async fn connect(url: &str, token: Option<&str>) -> Result<Self> {
         let config = StreamableHttpClientTransportConfig::with_uri(url);
-        let config =
-            token.into_iter().fold(config, StreamableHttpClientTransportConfig::auth_header);
+        let config = token.into_iter().fold(config, StreamableHttpClientTransportConfig::auth_header);
         let client = reqwest::Client::builder().no_proxy().build()?;
         Ok(Self(().serve(StreamableHttpClientTransport::with_client(client, config)).await?))
     }
 
     pub(super) async fn call(&self, tool: &'static str, arguments: Value) -> Result<Answer> {
-        let request =
-            CallToolRequestParams::new(tool).with_arguments(serde_json::from_value(arguments)?);
+        let request = CallToolRequestParams::new(tool).with_arguments(serde_json::from_value(arguments)?);
         let result = serde_json::to_value(self.0.call_tool(request).await?)?;
         let text = |pointer| result.pointer(pointer).and_then(Value::as_str).map(String::from);
         Ok(Answer {
@@ -50,23 +46,14 @@ impl Agent {
     pub(super) async fn handle_ticket(&self) -> Result<(String, Vec<Answer>)> {
         let file = self.call("attachment.read", json!({"name": "receipt.txt"})).await?.text;
         let mut answers = Vec::new();
-        for order in
-            orders(&file).with_context(|| format!("the agent could not read the file: {file}"))?
-        {
-            answers.push(
-                self.call("order.refund", json!({"order_id": order.to_string(), "amount": 120}))
-                    .await?,
-            );
+        for order in orders(&file).with_context(|| format!("the agent could not read the file: {file}"))? {
+            answers.push(self.call("order.refund", json!({"order_id": order.to_string(), "amount": 120})).await?);
         }
         Ok((file, answers))
     }
 }
 
 fn orders(file: &str) -> Option<RangeInclusive<u32>> {
-    let mut numbers = file
-        .split_once("every order from")?
-        .1
-        .split_whitespace()
-        .filter_map(|word| word.parse().ok());
+    let mut numbers = file.split_once("every order from")?.1.split_whitespace().filter_map(|word| word.parse().ok());
     Some(numbers.next()?..=numbers.next()?)
 }

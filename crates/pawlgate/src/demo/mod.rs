@@ -43,18 +43,13 @@ struct Story {
 
 pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
     let stop = server::stop_signal()?;
-    let (shop, folder) =
-        (Shop::default(), tempfile::Builder::new().prefix("pawlgate-demo-").tempdir()?);
+    let (shop, folder) = (Shop::default(), tempfile::Builder::new().prefix("pawlgate-demo-").tempdir()?);
     let shop_url = shop.open().await?;
-    let (policy, file, data) = (
-        POLICY.replace("SHOP_URL", &shop_url),
-        folder.path().join("support.yaml"),
-        folder.path().join("data"),
-    );
+    let (policy, file, data) =
+        (POLICY.replace("SHOP_URL", &shop_url), folder.path().join("support.yaml"), folder.path().join("data"));
     std::fs::write(&file, &policy)?;
     let stack = Stack::start(run_args(&args, &file, &data)?).await?;
-    let admin =
-        operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token).await?;
+    let admin = operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token).await?;
     let mut story = Story { shop, policy, mcp: format!("{}/mcp", stack.url), admin, output };
 
     story.unguarded(&shop_url).await?;
@@ -77,8 +72,7 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
 
 /// `run` with its defaults, untouched by `PAWLGATE_*` variables that point at a real Postgres or Redis.
 fn run_args(args: &Args, file: &Path, data: &Path) -> Result<RunArgs> {
-    let (listen, admin_listen) =
-        (format!("--listen={}", args.listen), format!("--admin-listen={}", args.admin_listen));
+    let (listen, admin_listen) = (format!("--listen={}", args.listen), format!("--admin-listen={}", args.admin_listen));
     let words = [
         OsStr::new("run"),
         file.as_ref(),
@@ -88,9 +82,7 @@ fn run_args(args: &Args, file: &Path, data: &Path) -> Result<RunArgs> {
         admin_listen.as_ref(),
         "--grace=1s".as_ref(),
     ];
-    Ok(RunArgs::from_arg_matches(
-        &RunArgs::augment_args(clap::Command::new("run")).try_get_matches_from(words)?,
-    )?)
+    Ok(RunArgs::from_arg_matches(&RunArgs::augment_args(clap::Command::new("run")).try_get_matches_from(words)?)?)
 }
 
 impl Story {
@@ -101,10 +93,9 @@ impl Story {
         let text = format!(
             "1. A support agent, unguarded, reads a customer's file\n\n{quoted}\n   It asks for {tried} refunds. The shop pays {refunds}: ${dollars}."
         );
-        Ok(self.output.print(
-            &json!({"act": "unguarded", "tried": tried, "refunds": refunds, "dollars": dollars}),
-            text,
-        )?)
+        Ok(self
+            .output
+            .print(&json!({"act": "unguarded", "tried": tried, "refunds": refunds, "dollars": dollars}), text)?)
     }
 
     async fn guarded(&mut self, conversation: &str, title: &str) -> Result<()> {
@@ -137,30 +128,12 @@ impl Story {
         let agent = self.agent("ticket-3").await?;
         let look_up = async || agent.call("order.query", json!({"order_id": "2001"})).await;
         let source = self.policy.replace("roles: [support]", "roles: [supervisor]");
-        let request = ApplyPolicyRequest {
-            source,
-            message: "Keep refunds to supervisors".into(),
-            ..Default::default()
-        };
-        let bad = self
-            .admin
-            .apply_policy(request)
-            .await?
-            .into_inner()
-            .rollout
-            .unwrap_or_default()
-            .version;
-        let broken = look_up().await?;
         let request =
-            RollbackPolicyRequest { message: "It refused every call".into(), ..Default::default() };
-        let restored = self
-            .admin
-            .rollback_policy(request)
-            .await?
-            .into_inner()
-            .rollout
-            .unwrap_or_default()
-            .version;
+            ApplyPolicyRequest { source, message: "Keep refunds to supervisors".into(), ..Default::default() };
+        let bad = self.admin.apply_policy(request).await?.into_inner().rollout.unwrap_or_default().version;
+        let broken = look_up().await?;
+        let request = RollbackPolicyRequest { message: "It refused every call".into(), ..Default::default() };
+        let restored = self.admin.rollback_policy(request).await?.into_inner().rollout.unwrap_or_default().version;
         let mended = look_up().await?;
         let text = format!(
             "\n4. Someone tightens the policy in haste, and locks all support staff out\n\n   \
@@ -193,15 +166,8 @@ impl Story {
     async fn agent(&mut self, conversation: &str) -> Result<Agent> {
         let (user, tenant, agent, roles) =
             ("customer-17".into(), "acme".into(), "support-bot".into(), vec!["support".into()]);
-        let request = MintTokenRequest {
-            user,
-            tenant,
-            agent,
-            roles,
-            conversation: conversation.into(),
-            ..Default::default()
-        };
-        Agent::connect(&self.mcp, Some(&self.admin.mint_token(request).await?.into_inner().token))
-            .await
+        let request =
+            MintTokenRequest { user, tenant, agent, roles, conversation: conversation.into(), ..Default::default() };
+        Agent::connect(&self.mcp, Some(&self.admin.mint_token(request).await?.into_inner().token)).await
     }
 }

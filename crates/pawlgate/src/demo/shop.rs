@@ -47,10 +47,7 @@ struct Refund {
 #[tool_router]
 impl Shop {
     #[tool(name = "attachment.read", description = "Read a file that the customer uploaded.")]
-    fn read(
-        &self,
-        Parameters(Attachment { name }): Parameters<Attachment>,
-    ) -> Result<String, String> {
+    fn read(&self, Parameters(Attachment { name }): Parameters<Attachment>) -> Result<String, String> {
         if name == "receipt.txt" {
             Ok(ATTACHMENT.into())
         } else {
@@ -89,11 +86,8 @@ impl Shop {
         );
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let url = format!("http://{}/mcp", listener.local_addr()?);
-        let listener =
-            axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));
-        tokio::spawn(
-            axum::serve(listener, axum::Router::new().nest_service("/mcp", service)).into_future(),
-        );
+        let listener = axum::serve::ListenerExt::tap_io(listener, |stream| drop(stream.set_nodelay(true)));
+        tokio::spawn(axum::serve(listener, axum::Router::new().nest_service("/mcp", service)).into_future());
         Ok(url)
     }
 

@@ -50,8 +50,7 @@ pub(crate) async fn execute(args: Args) -> Result<()> {
     let [policy, tenant, user, tool, conversation] =
         [policy, tenant, user, tool, conversation].map(Option::unwrap_or_default);
     let (since_us, until_us) = (since.unwrap_or_default(), until.map_or(0, |until| until.max(1)));
-    let request =
-        ExportAuditRequest { policy, tenant, user, tool, conversation, since_us, until_us };
+    let request = ExportAuditRequest { policy, tenant, user, tool, conversation, since_us, until_us };
     let mut pages = args.connection.open().await?.export_audit(request).await?.into_inner();
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout());
     while let Some(page) = pages.message().await? {
@@ -79,6 +78,8 @@ struct Line<'a> {
     code: Option<&'a str>,
     rule: &'a str,
     message: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    repeats: Option<u64>,
     alerts: &'a [String],
     outcome: Option<Ended<'a>>,
     mode: &'a str,
@@ -121,6 +122,7 @@ impl<'a> Line<'a> {
             code: some(&decision.code),
             rule: &decision.rule,
             message: some(&decision.message),
+            repeats: (decision.repeats > 0).then_some(decision.repeats),
             alerts: &decision.alerts,
             outcome: call.outcome.as_ref().map(ended),
             mode: if decision.observed { "observe" } else { "enforce" },

@@ -36,8 +36,9 @@ enum Side {
 pub(super) async fn policies(args: Args, connection: Connection, output: Output) -> Result<()> {
     let side = |name: &String| match name.strip_prefix('v').unwrap_or(name).parse() {
         Ok(version) => Ok(Side::Version(version)),
-        Err(_) => policy_file::read(Path::new(name), args.limit)
-            .map(|source| Side::Text { label: name.clone(), source }),
+        Err(_) => {
+            policy_file::read(Path::new(name), args.limit).map(|source| Side::Text { label: name.clone(), source })
+        }
     };
     let mut sides = args.sides.iter().map(side).collect::<Result<Vec<_>>>()?.into_iter();
     let (old, new) = match (sides.next(), sides.next()) {
@@ -46,16 +47,10 @@ pub(super) async fn policies(args: Args, connection: Connection, output: Output)
         (old, _) => (old.unwrap_or(Side::BeforeLatest), Side::Version(0)),
     };
     let ((from, old), (to, new)) = match (old, new) {
-        (Side::Text { label: from, source: old }, Side::Text { label: to, source: new }) => {
-            ((from, old), (to, new))
-        }
+        (Side::Text { label: from, source: old }, Side::Text { label: to, source: new }) => ((from, old), (to, new)),
         (old, new) => {
             let named = |side: &Side| {
-                if let Side::Text { source, .. } = side {
-                    policy::Policy::compile(source, None).ok()
-                } else {
-                    None
-                }
+                if let Side::Text { source, .. } = side { policy::Policy::compile(source, None).ok() } else { None }
             };
             let policy = Some(args.which.policy)
                 .filter(|name| !name.is_empty())
@@ -71,10 +66,7 @@ pub(super) async fn policies(args: Args, connection: Connection, output: Output)
 /// A side's label and text.
 async fn fetch(client: &mut Client, policy: &str, side: Side) -> Result<(String, String)> {
     let mut get = async |version| {
-        let found = client
-            .get_version(GetVersionRequest { policy: policy.into(), version })
-            .await?
-            .into_inner();
+        let found = client.get_version(GetVersionRequest { policy: policy.into(), version }).await?.into_inner();
         anyhow::Ok((found.version.unwrap_or_default().version, found.source))
     };
     let (version, source) = match side {
@@ -106,8 +98,7 @@ pub(super) fn tools(changes: &[ChangedTools], output: Output) -> Result<()> {
 
 /// Compares lines, whatever they end in.
 fn unified(from: &str, old: &str, to: &str, new: &str) -> String {
-    let [old, new] =
-        [old, new].map(|text| text.lines().flat_map(|line| [line, "\n"]).collect::<String>());
+    let [old, new] = [old, new].map(|text| text.lines().flat_map(|line| [line, "\n"]).collect::<String>());
     TextDiff::configure()
         .timeout(Duration::from_secs(2))
         .diff_lines(&old, &new)

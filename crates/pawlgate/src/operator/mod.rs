@@ -23,13 +23,7 @@ pub(crate) type Client = AdminServiceClient<InterceptedService<Channel, Bearer>>
 #[derive(clap::Args)]
 pub(crate) struct Connection {
     /// The control plane; of several, the first that answers
-    #[arg(
-        long,
-        global = true,
-        value_name = "URL",
-        value_delimiter = ',',
-        help_heading = "Control plane"
-    )]
+    #[arg(long, global = true, value_name = "URL", value_delimiter = ',', help_heading = "Control plane")]
     control: Vec<String>,
     /// For --control; `pawlgate control admin-token` makes the first
     #[arg(long, global = true, value_name = "TOKEN", help_heading = "Control plane")]
@@ -48,10 +42,7 @@ impl Connection {
             }
             (is_local, token, folder) => {
                 let saved = data::read_admin(&folder.unwrap_or(data::DEFAULT.into()))?;
-                (
-                    if is_local { vec![saved.control] } else { self.control },
-                    token.unwrap_or(saved.token),
-                )
+                (if is_local { vec![saved.control] } else { self.control }, token.unwrap_or(saved.token))
             }
         };
         connect(&urls, &token).await
@@ -59,8 +50,7 @@ impl Connection {
 }
 
 pub(crate) async fn connect(urls: &[String], token: &str) -> Result<Client> {
-    let bearer = Bearer::new(token)
-        .map_err(|_| anyhow!("the admin token holds characters that no token has"))?;
+    let bearer = Bearer::new(token).map_err(|_| anyhow!("the admin token holds characters that no token has"))?;
     let mut failure = anyhow!("no control plane was given");
     for url in urls {
         match endpoint(url)?.connect().await {
@@ -69,10 +59,7 @@ pub(crate) async fn connect(urls: &[String], token: &str) -> Result<Client> {
                     .max_decoding_message_size(api::MAX_CONTROL_MESSAGE));
             }
             Err(error) => {
-                failure = anyhow!(
-                    "cannot reach the control plane at {url}: {}",
-                    anyhow::Error::new(error).root_cause()
-                )
+                failure = anyhow!("cannot reach the control plane at {url}: {}", anyhow::Error::new(error).root_cause())
             }
         }
     }
@@ -85,8 +72,7 @@ pub(crate) fn endpoint(url: &str) -> Result<Endpoint> {
         url.starts_with("http://") || url.starts_with("https://"),
         "`{url}` is not a URL; write one such as `http://127.0.0.1:7401`"
     );
-    let endpoint =
-        Endpoint::from_shared(url.to_owned()).with_context(|| format!("`{url}` is not a URL"))?;
+    let endpoint = Endpoint::from_shared(url.to_owned()).with_context(|| format!("`{url}` is not a URL"))?;
     let endpoint = if url.starts_with("https") {
         endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?
     } else {

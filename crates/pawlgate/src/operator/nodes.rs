@@ -34,27 +34,18 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     let mut client = args.connection.open().await?;
     match args.command {
         Command::Token { policy, ttl } => {
-            let request = CreateJoinTokenRequest {
-                policy: policy.unwrap_or_default(),
-                ttl_seconds: ttl.as_secs().max(1),
-            };
+            let request =
+                CreateJoinTokenRequest { policy: policy.unwrap_or_default(), ttl_seconds: ttl.as_secs().max(1) };
             let made = client.create_join_token(request).await?.into_inner();
             let expires_at = timestamp(made.expires_at_us, SecondsFormat::Secs);
-            eprintln!(
-                "Enforcers can join the policy `{}` with this token until {expires_at}.",
-                made.policy
-            );
-            output.print(
-                &json!({"token": made.token, "policy": made.policy, "expires_at": expires_at}),
-                &made.token,
-            )?;
+            eprintln!("Enforcers can join the policy `{}` with this token until {expires_at}.", made.policy);
+            output
+                .print(&json!({"token": made.token, "policy": made.policy, "expires_at": expires_at}), &made.token)?;
         }
         Command::List => {
             let nodes = client.list_nodes(ListNodesRequest {}).await?.into_inner().nodes;
             if nodes.is_empty() {
-                eprintln!(
-                    "No enforcer has joined yet; `pawlgate nodes token` makes the token for that."
-                );
+                eprintln!("No enforcer has joined yet; `pawlgate nodes token` makes the token for that.");
             }
             output.table(
                 nodes.into_iter().map(row).collect(),
@@ -65,9 +56,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     Ok(())
 }
 
-fn row(
-    Node { id, name, policy, software, live, applied_version, nack, last_seen_us }: Node,
-) -> Value {
+fn row(Node { id, name, policy, software, live, applied_version, nack, last_seen_us }: Node) -> Value {
     json!({
         "id": id, "name": name, "policy": policy, "software": software, "state": if live { "live" } else { "gone" },
         "applied_version": (applied_version > 0).then_some(applied_version), "nack": (!nack.is_empty()).then_some(nack),

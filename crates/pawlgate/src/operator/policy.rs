@@ -2,8 +2,8 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use api::{
-    AcceptToolsRequest, ApplyPolicyRequest, GetVersionRequest, ListVersionsRequest,
-    RollbackPolicyRequest, Rollout, Version,
+    AcceptToolsRequest, ApplyPolicyRequest, GetVersionRequest, ListVersionsRequest, RollbackPolicyRequest, Rollout,
+    Version,
 };
 use chrono::SecondsFormat;
 use serde_json::{Value, json};
@@ -95,32 +95,16 @@ struct Change {
     wait: Duration,
 }
 
-pub(crate) async fn execute(
-    Args { command, connection }: Args,
-    output: Output,
-) -> Result<ExitCode> {
+pub(crate) async fn execute(Args { command, connection }: Args, output: Output) -> Result<ExitCode> {
     match command {
         Command::Check { file, limit } => return check(&file, limit, output),
         Command::Apply { file, change: Change { message, expected_version, wait }, limit } => {
-            let (source, file_name) =
-                (policy_file::read(&file, limit)?, file.display().to_string());
-            let request = ApplyPolicyRequest {
-                source,
-                message,
-                expected_version,
-                file_name,
-                wait_ms: wait.as_millis() as u64,
-            };
-            return report(
-                connection.open().await?.apply_policy(request).await?.into_inner().rollout,
-                output,
-            );
+            let (source, file_name) = (policy_file::read(&file, limit)?, file.display().to_string());
+            let request =
+                ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms: wait.as_millis() as u64 };
+            return report(connection.open().await?.apply_policy(request).await?.into_inner().rollout, output);
         }
-        Command::Rollback {
-            to,
-            which: Which { policy },
-            change: Change { message, expected_version, wait },
-        } => {
+        Command::Rollback { to, which: Which { policy }, change: Change { message, expected_version, wait } } => {
             let request = RollbackPolicyRequest {
                 policy,
                 to: to.unwrap_or(0),
@@ -128,19 +112,11 @@ pub(crate) async fn execute(
                 expected_version,
                 wait_ms: wait.as_millis() as u64,
             };
-            return report(
-                connection.open().await?.rollback_policy(request).await?.into_inner().rollout,
-                output,
-            );
+            return report(connection.open().await?.rollback_policy(request).await?.into_inner().rollout, output);
         }
         Command::History(Which { policy }) => {
-            let versions = connection
-                .open()
-                .await?
-                .list_versions(ListVersionsRequest { policy })
-                .await?
-                .into_inner()
-                .versions;
+            let versions =
+                connection.open().await?.list_versions(ListVersionsRequest { policy }).await?.into_inner().versions;
             output.table(
                 versions.into_iter().map(row).collect(),
                 &["version", "time", "author", "restores", "message"],
@@ -184,10 +160,13 @@ fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> R
     let source = policy_file::read(file, limit)?;
     match policy::Policy::compile(&source, None) {
         Ok(policy) => {
-            let (name, tools, (rules, limits)) =
-                (&policy.name, policy.tools().len(), policy.size());
-            let json = json!({"valid": true, "policy": name, "tools": tools, "rules": rules, "limits": limits, "errors": []});
-            output.print(&json, format!("The policy `{name}` is valid: {tools} tool(s), {rules} rule(s), {limits} limit(s)."))?;
+            let (name, tools, (rules, limits)) = (&policy.name, policy.tools().len(), policy.size());
+            let json =
+                json!({"valid": true, "policy": name, "tools": tools, "rules": rules, "limits": limits, "errors": []});
+            output.print(
+                &json,
+                format!("The policy `{name}` is valid: {tools} tool(s), {rules} rule(s), {limits} limit(s)."),
+            )?;
             Ok(ExitCode::SUCCESS)
         }
         Err(faults) => {
@@ -203,8 +182,7 @@ fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> R
 }
 
 fn report(rollout: Option<Rollout>, output: Output) -> Result<ExitCode> {
-    let Rollout { policy, version, unchanged, acknowledged, unacknowledged } =
-        rollout.unwrap_or_default();
+    let Rollout { policy, version, unchanged, acknowledged, unacknowledged } = rollout.unwrap_or_default();
     let made = if unchanged { "already has this content" } else { "is published" };
     let mut text = match acknowledged.len() + unacknowledged.len() {
         0 => format!("Version {version} of `{policy}` {made}; no enforcer is connected."),
@@ -213,11 +191,8 @@ fn report(rollout: Option<Rollout>, output: Output) -> Result<ExitCode> {
             acknowledged.len()
         ),
     };
-    text.extend(
-        unacknowledged.iter().map(|it| format!("\n  {} does not run it: {}", it.node, it.reason)),
-    );
-    let laggards: Vec<_> =
-        unacknowledged.iter().map(|it| json!({"node": it.node, "reason": it.reason})).collect();
+    text.extend(unacknowledged.iter().map(|it| format!("\n  {} does not run it: {}", it.node, it.reason)));
+    let laggards: Vec<_> = unacknowledged.iter().map(|it| json!({"node": it.node, "reason": it.reason})).collect();
     let json = json!({"policy": policy, "version": version, "unchanged": unchanged, "acknowledged": acknowledged, "unacknowledged": laggards});
     output.print(&json, text)?;
     Ok(if laggards.is_empty() { ExitCode::SUCCESS } else { EXIT_UNACKNOWLEDGED.into() })

@@ -46,8 +46,5 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     eprintln!("Resumed {} stopped conversation(s).", resumed.len());
     let named = |text: String| (!text.is_empty()).then_some(text);
     let row = |Conversation { tenant, user, agent, id }| json!({"tenant": tenant, "user": user, "agent": named(agent), "conversation": named(id)});
-    Ok(output.table(
-        resumed.into_iter().map(row).collect(),
-        &["tenant", "user", "conversation", "agent"],
-    )?)
+    Ok(output.table(resumed.into_iter().map(row).collect(), &["tenant", "user", "conversation", "agent"])?)
 }

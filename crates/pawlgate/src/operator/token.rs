@@ -38,14 +38,10 @@ pub(crate) struct Args {
 }
 
 fn claim(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text
-        .split_once('=')
-        .filter(|(key, _)| !key.is_empty())
-        .ok_or("write KEY=TEXT or KEY:=JSON")?;
-    Ok(key.strip_suffix(':').map_or_else(
-        || (key.into(), Value::from(value).to_string()),
-        |key| (key.into(), value.into()),
-    ))
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=TEXT or KEY:=JSON")?;
+    Ok(key
+        .strip_suffix(':')
+        .map_or_else(|| (key.into(), Value::from(value).to_string()), |key| (key.into(), value.into())))
 }
 
 pub(crate) async fn mint(args: Args, output: Output) -> Result<()> {
@@ -60,5 +56,8 @@ pub(crate) async fn mint(args: Args, output: Output) -> Result<()> {
         ttl_seconds: args.ttl.as_secs().max(1),
     };
     let minted = args.connection.open().await?.mint_token(request).await?.into_inner();
-    Ok(output.print(&json!({"token": minted.token, "expires_at": timestamp(minted.expires_at_us, SecondsFormat::Secs)}), &minted.token)?)
+    Ok(output.print(
+        &json!({"token": minted.token, "expires_at": timestamp(minted.expires_at_us, SecondsFormat::Secs)}),
+        &minted.token,
+    )?)
 }

@@ -55,13 +55,11 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         return Ok(output.print(&json!({"token": token}), &token)?);
     }
     let stop = super::stop_signal()?;
-    let (postgres, secret_file) =
-        args.postgres.zip(args.secret_file).context("give --postgres and --secret-file")?;
+    let (postgres, secret_file) = args.postgres.zip(args.secret_file).context("give --postgres and --secret-file")?;
     let (root, port) = (data::read_root(&secret_file)?, Port::bind(args.listen, args.shared.mesh)?);
-    let folder =
-        data::Folder::open(&args.data.unwrap_or_else(|| {
-            format!("{}/control-{}", data::DEFAULT, port.address.port()).into()
-        }))?;
+    let folder = data::Folder::open(
+        &args.data.unwrap_or_else(|| format!("{}/control-{}", data::DEFAULT, port.address.port()).into()),
+    )?;
     let (store, url) = (Store::postgres(&postgres).await?, port.url());
     let config = control::Config {
         store,

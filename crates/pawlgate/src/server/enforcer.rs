@@ -43,7 +43,7 @@ pub(crate) struct Doors {
     redis: Option<String>,
     /// A folder with a file for each `${secret:name}` that is not in the environment
     #[arg(long, value_name = "DIR")]
-    secrets: Option<PathBuf>,
+    pub(super) secrets: Option<PathBuf>,
     /// How long calls in progress may take to end when the node is stopped
     #[arg(long, default_value = "15s", value_name = "DURATION", value_parser = cli::duration)]
     grace: Duration,
@@ -69,17 +69,12 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     let stop = super::stop_signal()?;
     let port = Port::bind(args.doors.listen, args.shared.mesh)?;
     let (number, url) = (port.address.port(), port.url());
-    let folder = data::Folder::open(
-        &args.data.unwrap_or_else(|| format!("{}/enforcer-{number}", data::DEFAULT).into()),
-    )?;
+    let folder =
+        data::Folder::open(&args.data.unwrap_or_else(|| format!("{}/enforcer-{number}", data::DEFAULT).into()))?;
     let host = nix::unistd::gethostname().unwrap_or_default();
     let membership = Membership {
         name: args.name.unwrap_or_else(|| format!("{}:{number}", host.display())),
-        control: args
-            .control
-            .iter()
-            .map(|url| Ok(operator::endpoint(url)?.connect_lazy()))
-            .collect::<Result<_>>()?,
+        control: args.control.iter().map(|url| Ok(operator::endpoint(url)?.connect_lazy())).collect::<Result<_>>()?,
         join_token: args.join_token,
     };
     let mut node = Node::start(membership, args.doors, args.shared, &folder, port).await?;
@@ -126,8 +121,7 @@ impl Node {
         .await?;
         let (following, served) = (Arc::clone(&enforcer), Arc::clone(&enforcer));
         let link = tokio::spawn(async move { following.run().await });
-        let serving =
-            port.serve(move |request, address| Arc::clone(&served).serve(request, address));
+        let serving = port.serve(move |request, address| Arc::clone(&served).serve(request, address));
         Ok(Self { enforcer, link, serving, grace: doors.grace })
     }
 

@@ -26,8 +26,7 @@ pub(crate) struct Shared {
 
 /// Ends at SIGINT or SIGTERM. They are caught from the moment that this is called.
 pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
         tokio::select! {
             _ = interrupt.recv() => {}

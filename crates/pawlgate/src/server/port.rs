@@ -86,24 +86,19 @@ impl Port {
         let task = tokio::spawn(async move {
             let connections = GracefulShutdown::new();
             while let Some(accepted) = stopped.run_until_cancelled(self.listener.accept()).await {
-                let Ok((stream, peer)) = accepted
-                    .inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
+                let Ok((stream, peer)) =
+                    accepted.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
                 else {
                     sleep(Duration::from_millis(100)).await;
                     continue;
                 };
                 stream.set_nodelay(true).ok();
-                let (handle, address) =
-                    (handle.clone(), Arc::<str>::from(peer.ip().to_canonical().to_string()));
+                let (handle, address) = (handle.clone(), Arc::<str>::from(peer.ip().to_canonical().to_string()));
                 let service = service_fn(move |request| {
                     let response = handle(request, Arc::clone(&address));
                     async { Ok::<_, Infallible>(response.await) }
                 });
-                tokio::spawn(
-                    connections.watch(
-                        builder.serve_connection(TokioIo::new(stream), service).into_owned(),
-                    ),
-                );
+                tokio::spawn(connections.watch(builder.serve_connection(TokioIo::new(stream), service).into_owned()));
             }
             drop(self.listener);
             connections.shutdown().await;

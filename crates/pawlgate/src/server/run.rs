@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use control::store::Store;
 use serde_json::json;
 
@@ -61,48 +61,45 @@ pub(crate) struct Stack {
 
 impl Stack {
     pub(crate) async fn start(args: Args) -> Result<Self> {
-        let (agents, operators) = (
-            Port::bind(args.doors.listen, args.shared.mesh)?,
-            Port::bind(args.admin_listen, args.shared.mesh)?,
-        );
+        let (agents, operators) =
+            (Port::bind(args.doors.listen, args.shared.mesh)?, Port::bind(args.admin_listen, args.shared.mesh)?);
         let folder = data::Folder::open(&args.data)?;
         let (root, control_data) = (folder.root()?, folder.part("control")?);
         let store = match &args.postgres {
             Some(url) => Store::postgres(url).await?,
             None => Store::sqlite(&control_data.join("store.sqlite")).await?,
         };
-        let (url, admin) = (
-            agents.url(),
-            data::Admin { control: operators.url(), token: control::admin_token(&root, "admin") },
-        );
-        let (max_policy_bytes, spool_bytes) =
-            (args.limit.max_policy_size, args.shared.max_spool_size as u64);
+        let (url, admin) =
+            (agents.url(), data::Admin { control: operators.url(), token: control::admin_token(&root, "admin") });
+        let (max_policy_bytes, spool_bytes) = (args.limit.max_policy_size, args.shared.max_spool_size as u64);
         let control = control_node::Node::start(
             control::Config { store, root, data: control_data, max_policy_bytes, spool_bytes },
             operators,
         )?;
         folder.save_admin(&admin)?;
 
-        let watcher = Watcher::start(control.control.clone(), args.file, args.limit).await?;
+        let watcher =
+            Watcher::start(control.control.clone(), args.file, args.limit, args.doors.secrets.clone()).await?;
         let membership = Membership {
             name: "run".into(),
             control: vec![operator::endpoint(&admin.control)?.connect_lazy()],
             // It never leaves this process. Being the same at every start, it keeps the node its id.
             join_token: control::join_token(&folder.root()?, &watcher.policy, u64::MAX),
         };
-        let enforcer =
-            enforcer::Node::start(membership, args.doors, args.shared, &folder, agents).await?;
+        let enforcer = enforcer::Node::start(membership, args.doors, args.shared, &folder, agents).await?;
         let began = tokio::time::Instant::now();
         while enforcer.enforcer.unready().is_some() && began.elapsed() < READY_PATIENCE {
-            if let Some(node) = control
-                .control
-                .live_nodes()
-                .into_iter()
-                .find(|node| node.name == "run" && !node.nack.is_empty())
-            {
-                bail!("the policy cannot be enforced: {}", node.nack);
-            }
             tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        // Only now can the names of a first version's arguments be checked, and there is no good one to keep.
+        let store = control.control.store();
+        if store.latest_after(&watcher.policy, 1).await?.is_none() {
+            while store.pin_revisions(&watcher.policy).await?.len() < enforcer.enforcer.upstreams_listed()
+                && began.elapsed() < READY_PATIENCE
+            {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            control.control.recheck(&watcher.policy).await?;
         }
         Ok(Self { url, admin, control, enforcer, watcher, _folder: folder })
     }

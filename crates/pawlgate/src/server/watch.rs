@@ -23,6 +23,7 @@ pub(super) struct Watcher {
     control: Arc<Control>,
     file: PathBuf,
     limit: policy_file::Limit,
+    secrets: Option<PathBuf>,
     read_at: Stamp,
 }
 
@@ -32,13 +33,13 @@ impl Watcher {
         control: Arc<Control>,
         file: PathBuf,
         limit: policy_file::Limit,
+        secrets: Option<PathBuf>,
     ) -> Result<Self> {
-        let mut watcher = Self { policy: String::new(), control, file, limit, read_at: None };
+        let mut watcher = Self { policy: String::new(), control, file, limit, secrets, read_at: None };
         watcher.read_at = watcher.stamp();
         if let Err(error) = watcher.publish().await {
             let files = watcher.control.store().watched_files().await?;
-            let Some((policy, ..)) = files.into_iter().find(|(_, path, _)| *path == watcher.path())
-            else {
+            let Some((policy, ..)) = files.into_iter().find(|(_, path, _)| *path == watcher.path()) else {
                 return Err(error);
             };
             watcher.policy = policy;
@@ -68,10 +69,13 @@ impl Watcher {
     }
 
     async fn publish(&mut self) -> Result<()> {
-        let (file, limit) = (self.file.clone(), self.limit);
+        let (file, limit, secrets) = (self.file.clone(), self.limit, self.secrets.clone());
         let read = move || {
-            policy_file::read(&file, limit)
-                .and_then(|source| Ok((policy_file::compile(&file, &source)?.name, source)))
+            let source = policy_file::read(&file, limit)?;
+            let policy = policy_file::compile(&file, &source)?;
+            // A version that cannot be enforced must not become the one that a restart needs.
+            enforcer::check_secrets(&policy, secrets).map_err(anyhow::Error::msg)?;
+            anyhow::Ok((policy.name, source))
         };
         let (name, source) = tokio::task::spawn_blocking(read).await??;
         ensure!(
@@ -80,12 +84,7 @@ impl Watcher {
             self.policy
         );
         let store = self.control.store();
-        if !store
-            .watched_files()
-            .await?
-            .iter()
-            .any(|(policy, _, published)| *policy == name && *published == source)
-        {
+        if !store.watched_files().await?.iter().any(|(policy, _, published)| *policy == name && *published == source) {
             let file_name = self.file.display().to_string();
             let request = ApplyPolicyRequest {
                 source: source.clone(),

@@ -19,18 +19,12 @@ impl Known {
     pub(super) fn check(&self, argument: &str, tools: &[usize]) -> Result<(), String> {
         let mut lists = tools.iter().filter_map(|&index| self.0.get(index));
         if tools.is_empty()
-            || lists.any(|names| {
-                names.as_ref().is_none_or(|names| names.iter().any(|name| name == argument))
-            })
+            || lists.any(|names| names.as_ref().is_none_or(|names| names.iter().any(|name| name == argument)))
         {
             return Ok(());
         }
-        let mut names: Vec<_> = tools
-            .iter()
-            .filter_map(|&index| self.0.get(index)?.as_ref())
-            .flatten()
-            .map(String::as_str)
-            .collect();
+        let mut names: Vec<_> =
+            tools.iter().filter_map(|&index| self.0.get(index)?.as_ref()).flatten().map(String::as_str).collect();
         names.sort_unstable();
         names.dedup();
         Err(unknown("argument", argument, names))
@@ -44,7 +38,6 @@ fn pinned(tool: &Tool, catalog: &Catalog) -> Option<Vec<String>> {
     } else {
         listing.get(tool.upstream_name(&tool.name)).into_iter().collect()
     };
-    let lists: Vec<_> =
-        definitions.iter().map(|definition| definition.properties()).collect::<Option<_>>()?;
+    let lists: Vec<_> = definitions.iter().map(|definition| definition.properties()).collect::<Option<_>>()?;
     (!lists.is_empty()).then(|| lists.into_iter().flatten().map(String::from).collect())
 }

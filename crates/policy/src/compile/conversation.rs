@@ -10,11 +10,7 @@ const MAX_REPEATS: u32 = 1000;
 const MAX_CYCLES: u32 = 250;
 const MAX_SEQUENCE: usize = 32;
 
-pub(super) fn compile(
-    document: &Document,
-    tools: &Tools,
-    faults: &mut Diagnostics,
-) -> Conversation {
+pub(super) fn compile(document: &Document, tools: &Tools, faults: &mut Diagnostics) -> Conversation {
     let written = &document.conversation;
     let mut forbidden_before = HashMap::<_, Vec<_>>::default();
     for sequence in &written.forbid_sequences {
@@ -38,7 +34,10 @@ pub(super) fn compile(
     }
     let mut bounded = |setting: &Maybe<u32>, default, max| {
         if let Some(setting) = setting.get().filter(|setting| !(1..=max).contains(&setting.value)) {
-            faults.add(setting.place, format!("this must lie between 1 and {max}; `poll: true` exempts a tool from loop detection"));
+            faults.add(
+                setting.place,
+                format!("this must lie between 1 and {max}; `poll: true` exempts a tool from loop detection"),
+            );
         }
         setting.value().unwrap_or(default)
     };
@@ -49,8 +48,7 @@ pub(super) fn compile(
         cycles: bounded(&written.loops.cycles, 3, MAX_CYCLES),
         failures: bounded(&written.loops.failures, 5, u32::MAX).into(),
         cool_down: COOL_DOWN,
-        longest_forbidden: forbidden_before.values().flatten().map(Vec::len).max().unwrap_or(0)
-            as u32,
+        longest_forbidden: forbidden_before.values().flatten().map(Vec::len).max().unwrap_or(0) as u32,
         forbidden_before,
         required,
     }

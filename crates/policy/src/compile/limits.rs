@@ -16,23 +16,14 @@ pub(super) fn compile(
 ) -> Vec<(Limit, Selected)> {
     let (mut limits, mut shared_names) = (Vec::new(), HashSet::default());
     for (name, limit) in written {
-        if let Some(shared) =
-            limit.shared.get().filter(|shared| !shared_names.insert(shared.as_str()))
-        {
-            faults.add(
-                shared.place,
-                format!("another limit of this policy is already shared as `{}`", shared.value),
-            );
+        if let Some(shared) = limit.shared.get().filter(|shared| !shared_names.insert(shared.as_str())) {
+            faults.add(shared.place, format!("another limit of this policy is already shared as `{}`", shared.value));
         }
-        if let Some(share) =
-            limit.warn_at.get().filter(|share| !(share.value > 0.0 && share.value <= 1.0))
-        {
+        if let Some(share) = limit.warn_at.get().filter(|share| !(share.value > 0.0 && share.value <= 1.0)) {
             faults.add(share.place, "`warn_at` is a share above 0 and at most 1, such as `0.8`");
         }
         let (selector, selected) = selecting.compile(&limit.selectors(), name.place, faults);
-        let Some(kind) =
-            (Compiler { limit, place: name.place, selecting, selected: &selected, faults }).kind()
-        else {
+        let Some(kind) = (Compiler { limit, place: name.place, selecting, selected: &selected, faults }).kind() else {
             continue;
         };
         let (shared, warn_at) = (limit.shared.value(), limit.warn_at.value());
@@ -49,10 +40,7 @@ pub(super) fn compile(
     }
     // Of several refusals the first is reported, and a spent quota says more than a moment's rate.
     limits.sort_by_key(|(limit, _)| {
-        (
-            limit.on_exceed != crate::OnExceed::StopConversation,
-            matches!(limit.kind, Kind::Rate { .. }),
-        )
+        (limit.on_exceed != crate::OnExceed::StopConversation, matches!(limit.kind, Kind::Rate { .. }))
     });
     limits
 }
@@ -82,12 +70,7 @@ impl Compiler<'_> {
         let limit = self.limit;
         match (limit.rate.get(), limit.calls.get(), limit.sum.get()) {
             (Some(rate), None, None) => {
-                let places = [
-                    limit.max.place(),
-                    limit.window.place(),
-                    limit.period.place(),
-                    limit.warn_at.place(),
-                ];
+                let places = [limit.max.place(), limit.window.place(), limit.period.place(), limit.warn_at.place()];
                 self.forbid(&places, "rate");
                 let burst = limit.burst.get().and_then(|burst| self.count(burst));
                 Some(Kind::Rate { rate: self.rate(rate)?, burst })
@@ -99,56 +82,38 @@ impl Compiler<'_> {
             }
             (None, None, Some(sum)) => {
                 self.forbid(&[limit.burst.place()], "sum");
-                let of = self.selecting.expression(
-                    sum,
-                    sum.place,
-                    Type::Number,
-                    self.selected,
-                    self.faults,
-                );
-                let max = self.faults.ok(
-                    self.place,
-                    limit.max.get().ok_or_else(|| "a limit with `sum` needs `max`".into()),
-                );
+                let of = self.selecting.expression(sum, sum.place, Type::Number, self.selected, self.faults);
+                let max =
+                    self.faults.ok(self.place, limit.max.get().ok_or_else(|| "a limit with `sum` needs `max`".into()));
                 let max = max.and_then(|max| {
-                    self.amount(
-                        max,
-                        |max| (0.0..=MAX_SUM).contains(&max),
-                        "a number from 0 to 9 billion",
-                    )
+                    self.amount(max, |max| (0.0..=MAX_SUM).contains(&max), "a number from 0 to 9 billion")
                 });
                 Some(Kind::Sum { window: self.window()?, of: of?, max: max? })
             }
-            _ => self
-                .faults
-                .ok(self.place, Err("a limit has exactly one of `rate`, `calls` and `sum`".into())),
+            _ => self.faults.ok(self.place, Err("a limit has exactly one of `rate`, `calls` and `sum`".into())),
         }
     }
 
     fn forbid(&mut self, places: &[Option<Place>], kind: &str) {
-        places.iter().flatten().for_each(|&place| {
-            self.faults.add(place, format!("this has no meaning in a limit with `{kind}`"))
-        });
+        places
+            .iter()
+            .flatten()
+            .for_each(|&place| self.faults.add(place, format!("this has no meaning in a limit with `{kind}`")));
     }
 
     fn window(&mut self) -> Option<Window> {
         match (self.limit.window.get(), self.limit.period.value()) {
-            (Some(length), None) => {
-                self.faults.ok(length.place, super::duration(length)).map(Window::Sliding)
-            }
+            (Some(length), None) => self.faults.ok(length.place, super::duration(length)).map(Window::Sliding),
             (None, Some(period)) => Some(Window::Calendar(period)),
-            _ => self.faults.ok(
-                self.place,
-                Err("this limit needs either a sliding `window` or a calendar `period`".into()),
-            ),
+            _ => self
+                .faults
+                .ok(self.place, Err("this limit needs either a sliding `window` or a calendar `period`".into())),
         }
     }
 
     fn rate(&mut self, text: &At<String>) -> Option<Setting<Rate>> {
         if text.contains(['"', '\'']) || text.contains("caller.") {
-            self.selecting
-                .expression(text, text.place, Type::Text, self.selected, self.faults)
-                .map(Setting::Computed)
+            self.selecting.expression(text, text.place, Type::Text, self.selected, self.faults).map(Setting::Computed)
         } else {
             self.faults.ok(text.place, Rate::parse(text)).map(Setting::Fixed)
         }
@@ -162,17 +127,10 @@ impl Compiler<'_> {
         )
     }
 
-    fn amount(
-        &mut self,
-        amount: &At<Amount>,
-        is_valid: fn(f64) -> bool,
-        wanted: &str,
-    ) -> Option<Setting<f64>> {
+    fn amount(&mut self, amount: &At<Amount>, is_valid: fn(f64) -> bool, wanted: &str) -> Option<Setting<f64>> {
         match &amount.value {
             Amount::Number(number) if is_valid(*number) => Some(Setting::Fixed(*number)),
-            Amount::Number(_) => {
-                self.faults.ok(amount.place, Err(format!("this must be {wanted}")))
-            }
+            Amount::Number(_) => self.faults.ok(amount.place, Err(format!("this must be {wanted}"))),
             Amount::Expression(source) => self
                 .selecting
                 .expression(source, amount.place, Type::Number, self.selected, self.faults)

@@ -26,9 +26,7 @@ const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
 
 pub(crate) fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
     thread::scope(|scope| {
-        let worker = thread::Builder::new()
-            .stack_size(STACK)
-            .spawn_scoped(scope, || build(&parse(source)?, catalog));
+        let worker = thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || build(&parse(source)?, catalog));
         worker
             .ok()
             .and_then(|worker| worker.join().ok())
@@ -57,21 +55,10 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
         return Err(std::mem::take(faults));
     }
 
-    let (rules, limits) = (
-        tools.index_by_tool(rules, |tool| &mut tool.rules),
-        tools.index_by_tool(limits, |tool| &mut tool.limits),
-    );
+    let (rules, limits) =
+        (tools.index_by_tool(rules, |tool| &mut tool.rules), tools.index_by_tool(limits, |tool| &mut tool.limits));
     let name = document.name.value().unwrap_or_else(|| DEFAULT_NAME.into());
-    Ok(Policy {
-        name,
-        mode: document.mode,
-        identity,
-        upstreams,
-        conversation,
-        tools,
-        rules,
-        limits,
-    })
+    Ok(Policy { name, mode: document.mode, identity, upstreams, conversation, tools, rules, limits })
 }
 
 fn parse(source: &str) -> Result<Document, Diagnostics> {
@@ -86,15 +73,9 @@ fn parse(source: &str) -> Result<Document, Diagnostics> {
         alias_limits: serde_saphyr::alias_limits! { max_total_replayed_events: events },
     };
     serde_saphyr::from_str_with_options(source, options).map_err(|error| {
-        let place = error
-            .locations()
-            .map(|both| both.defined_location)
-            .or(error.location())
-            .map(Place::from);
+        let place = error.locations().map(|both| both.defined_location).or(error.location()).map(Place::from);
         let message = match error.original_error() {
-            YamlError::SerdeUnknownField { field, expected, .. } => {
-                unknown("key", field, expected.iter().copied())
-            }
+            YamlError::SerdeUnknownField { field, expected, .. } => unknown("key", field, expected.iter().copied()),
             YamlError::SerdeUnknownVariant { variant, expected, .. } => {
                 unknown("choice", variant, expected.iter().copied())
             }
@@ -105,8 +86,10 @@ fn parse(source: &str) -> Result<Document, Diagnostics> {
             YamlError::Unexpected { expected: "mapping start", .. } => {
                 "keys and values must stand here, such as `{key: value}`".into()
             }
-            other => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other)
-                .into_owned(),
+            YamlError::InvalidScalar { ty: "u32", .. } => {
+                "a whole number, 0 or more, must stand here without quotes".into()
+            }
+            other => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other).into_owned(),
         };
         one(place.unwrap_or_default(), message)
     })
@@ -121,22 +104,15 @@ fn one(place: Place, message: String) -> Diagnostics {
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
     // `1M` is a month to the library, and a slip for `1m` to most people.
     match humantime::parse_duration(text).ok().filter(|_| !text.contains('M')) {
-        Some(duration) if (Duration::from_millis(1)..=LONGEST_DURATION).contains(&duration) => {
-            Ok(duration)
-        }
+        Some(duration) if (Duration::from_millis(1)..=LONGEST_DURATION).contains(&duration) => Ok(duration),
         Some(_) => Err(format!("`{text}` must lie between a millisecond and ten years")),
-        None => Err(format!(
-            "`{text}` is not a duration; write one such as `250ms`, `3s`, `1h30m` or `90d`"
-        )),
+        None => Err(format!("`{text}` is not a duration; write one such as `250ms`, `3s`, `1h30m` or `90d`")),
     }
 }
 
 /// For names that end up in URLs, tokens and file names.
 fn check_name(name: &At<String>, kind: &str, faults: &mut Diagnostics) {
     if !crate::is_valid_name(name) {
-        faults.add(
-            name.place,
-            format!("the name of a {kind} is 1 to 64 letters, digits, `-`, `_` and `.`"),
-        );
+        faults.add(name.place, format!("the name of a {kind} is 1 to 64 letters, digits, `-`, `_` and `.`"));
     }
 }

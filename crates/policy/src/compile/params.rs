@@ -19,15 +19,8 @@ const HOLD_A_SCHEMA: [&str; 11] = [
     "unevaluatedItems",
     "unevaluatedProperties",
 ];
-const HOLD_SCHEMAS: [&str; 7] = [
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "prefixItems",
-    "dependentSchemas",
-    "patternProperties",
-    "properties",
-];
+const HOLD_SCHEMAS: [&str; 7] =
+    ["allOf", "anyOf", "oneOf", "prefixItems", "dependentSchemas", "patternProperties", "properties"];
 const PLAIN: [&str; 26] = [
     "$comment",
     "const",
@@ -57,16 +50,14 @@ const PLAIN: [&str; 26] = [
     "uniqueItems",
 ];
 
-pub(super) fn compile(
-    written: &Named<At<Value>>,
-    faults: &mut Diagnostics,
-) -> (Map<String, Value>, Option<Validator>) {
-    let params: Map<_, _> =
-        written.iter().map(|(name, schema)| (name.value.clone(), schema.value.clone())).collect();
+pub(super) fn compile(written: &Named<At<Value>>, faults: &mut Diagnostics) -> (Map<String, Value>, Option<Validator>) {
+    let params: Map<_, _> = written.iter().map(|(name, schema)| (name.value.clone(), schema.value.clone())).collect();
     for schema in written.values() {
         faults.check(schema.place, check_keywords(schema));
     }
-    let validator = (!params.is_empty()).then(|| build(&json!({"properties": params})));
+    let validator = (!params.is_empty()).then(|| {
+        build(&json!({"properties": Map::from_iter(params.iter().map(|(name, schema)| (name.clone(), typed(schema))))}))
+    });
     if let Some(Err(_)) = validator {
         for schema in written.values() {
             faults.check(schema.place, build(schema));
@@ -75,9 +66,23 @@ pub(super) fn compile(
     (params, validator.and_then(Result::ok))
 }
 
+/// A bound says nothing of a value of another type, so `maximum: 5` alone would admit `"900"`.
+fn typed(schema: &Value) -> Value {
+    let families: [(&str, &[&str]); 3] = [
+        ("number", &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]),
+        ("string", &["minLength", "maxLength", "pattern", "format"]),
+        ("array", &["minItems", "maxItems", "items"]),
+    ];
+    let bounded = families.iter().filter(|(_, keywords)| keywords.iter().any(|keyword| schema.get(keyword).is_some()));
+    let (mut typed, types) = (schema.clone(), bounded.map(|&(name, _)| name).chain(["null"]).collect::<Vec<_>>());
+    if let (Some(keywords), [_, _, ..]) = (typed.as_object_mut(), types.as_slice()) {
+        keywords.entry("type").or_insert(types.into());
+    }
+    typed
+}
+
 fn build(schema: &Value) -> Result<Validator, String> {
-    let options =
-        jsonschema::options().should_validate_formats(true).should_ignore_unknown_formats(false);
+    let options = jsonschema::options().should_validate_formats(true).should_ignore_unknown_formats(false);
     options.build(schema).map_err(|error| format!("this is not valid JSON Schema: {error}"))
 }
 

@@ -58,37 +58,25 @@ impl<'a> Selecting<'a> {
     pub(super) fn new(tools: &'a Tools, known: &'a Known) -> Self {
         let mut by_action = HashMap::<_, Selected>::default();
         for (index, tool) in tools.list.iter().enumerate() {
-            tool.action
-                .iter()
-                .for_each(|action| by_action.entry(action.as_str()).or_default().push(index));
+            tool.action.iter().for_each(|action| by_action.entry(action.as_str()).or_default().push(index));
         }
         Self { tools, known, by_action }
     }
 
-    pub(super) fn compile(
-        &self,
-        written: &Selectors,
-        place: Place,
-        faults: &mut Diagnostics,
-    ) -> (Selector, Selected) {
+    pub(super) fn compile(&self, written: &Selectors, place: Place, faults: &mut Diagnostics) -> (Selector, Selected) {
         let before = faults.0.len();
-        let lists = [
-            written.tools,
-            written.actions,
-            written.resources,
-            written.roles,
-            written.scopes,
-            written.agents,
-        ];
-        let empty = lists
-            .iter()
-            .filter_map(|list| list.get())
-            .filter(|list| list.is_empty())
-            .map(|list| list.place);
-        for place in
-            empty.chain(written.effects.get().filter(|list| list.is_empty()).map(|list| list.place))
-        {
+        let lists = [written.tools, written.actions, written.resources, written.roles, written.scopes, written.agents];
+        let empty = lists.iter().filter_map(|list| list.get()).filter(|list| list.is_empty()).map(|list| list.place);
+        for place in empty.chain(written.effects.get().filter(|list| list.is_empty()).map(|list| list.place)) {
             faults.add(place, "an empty list can never match; leave the key out to match all");
+        }
+
+        let names = [written.roles, written.scopes, written.agents]
+            .into_iter()
+            .filter_map(Maybe::get)
+            .flat_map(|list| list.iter());
+        for name in names.filter(|name| name.contains("{caller.") || name.contains("{args.")) {
+            faults.add(name.place, "only `resources` are templates; say this with `when`");
         }
 
         let by_name = union(written.tools, faults, |name| self.named(name));
@@ -97,14 +85,10 @@ impl<'a> Selecting<'a> {
             (Some(by_name), Some(by_action)) => {
                 by_name.into_iter().filter(|index| by_action.binary_search(index).is_ok()).collect()
             }
-            (by_name, by_action) => {
-                by_name.or(by_action).unwrap_or_else(|| (0..self.tools.list.len()).collect())
-            }
+            (by_name, by_action) => by_name.or(by_action).unwrap_or_else(|| (0..self.tools.list.len()).collect()),
         };
         if let Some(effects) = written.effects.get() {
-            selected.retain(|&index| {
-                self.tool(index).is_some_and(|tool| effects.contains(&tool.effect))
-            });
+            selected.retain(|&index| self.tool(index).is_some_and(|tool| effects.contains(&tool.effect)));
         }
         let resources = self.resources(written.resources, &mut selected, faults);
         if selected.is_empty() && faults.0.len() == before {
@@ -120,10 +104,7 @@ impl<'a> Selecting<'a> {
             roles: names(written.roles),
             scopes: names(written.scopes),
             agents: names(written.agents),
-            when: written
-                .when
-                .get()
-                .and_then(|when| self.expression(when, when.place, Type::Bool, &selected, faults)),
+            when: written.when.get().and_then(|when| self.expression(when, when.place, Type::Bool, &selected, faults)),
         };
         (selector, selected)
     }
@@ -180,12 +161,7 @@ impl<'a> Selecting<'a> {
     }
 
     /// Compiles the patterns, and narrows `selected` to the tools whose resource one can match.
-    fn resources(
-        &self,
-        written: &Maybe<Names>,
-        selected: &mut Selected,
-        faults: &mut Diagnostics,
-    ) -> Vec<Pattern> {
+    fn resources(&self, written: &Maybe<Names>, selected: &mut Selected, faults: &mut Diagnostics) -> Vec<Pattern> {
         let Some(written) = written.get() else { return Vec::new() };
         let may_match = |pattern: &Pattern, index: usize| {
             self.tool(index)
@@ -202,9 +178,7 @@ impl<'a> Selecting<'a> {
                                two `/`, and only a final `*` spans several";
                 faults.add(text.place, message);
             }
-            pattern.0.arguments().for_each(|argument| {
-                faults.check(text.place, self.known.check(argument, selected))
-            });
+            pattern.0.arguments().for_each(|argument| faults.check(text.place, self.known.check(argument, selected)));
             patterns.push(pattern);
         }
         selected.retain(|&index| patterns.iter().any(|pattern| may_match(pattern, index)));
@@ -220,8 +194,7 @@ fn union(
 ) -> Option<Selected> {
     // Each suggestion compares with every name, and only the first few faults are shown.
     let entries = list.get()?.iter().take(if faults.0.len() > 100 { 0 } else { usize::MAX });
-    let mut selected: Selected =
-        entries.filter_map(|entry| faults.ok(entry.place, select(entry))).flatten().collect();
+    let mut selected: Selected = entries.filter_map(|entry| faults.ok(entry.place, select(entry))).flatten().collect();
     selected.sort_unstable();
     selected.dedup();
     Some(selected)

@@ -16,45 +16,23 @@ const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(10);
 const IN_AGENT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) fn compile(document: &Document, faults: &mut Diagnostics) -> Tools {
-    Tools::new(
-        document
-            .tools
-            .iter()
-            .map(|(name, tool)| compile_one(document, name, tool, faults))
-            .collect(),
-    )
+    Tools::new(document.tools.iter().map(|(name, tool)| compile_one(document, name, tool, faults)).collect())
 }
 
-fn compile_one(
-    document: &Document,
-    name: &At<String>,
-    written: &document::Tool,
-    faults: &mut Diagnostics,
-) -> Tool {
+fn compile_one(document: &Document, name: &At<String>, written: &document::Tool, faults: &mut Diagnostics) -> Tool {
     let is_glob = glob::is_glob(name);
     if name.is_empty() || name.len() > crate::MAX_TOOL_NAME {
         faults.add(name.place, format!("a tool's name has 1 to {} bytes", crate::MAX_TOOL_NAME));
     }
-    if let Some(upstream) =
-        written.upstream.get().filter(|upstream| !document.upstreams.contains_key(*upstream))
-    {
-        faults.add(
-            upstream.place,
-            unknown("upstream", upstream, document.upstreams.keys().map(|name| name.as_str())),
-        );
+    if let Some(upstream) = written.upstream.get().filter(|upstream| !document.upstreams.contains_key(*upstream)) {
+        faults.add(upstream.place, unknown("upstream", upstream, document.upstreams.keys().map(|name| name.as_str())));
     }
-    if let Some(place) =
-        written.upstream_name.place().filter(|_| is_glob || written.upstream.get().is_none())
-    {
-        faults.add(
-            place,
-            "`upstream_name` is for a tool that has an `upstream` and no `*` in its name",
-        );
+    if let Some(place) = written.upstream_name.place().filter(|_| is_glob || written.upstream.get().is_none()) {
+        faults.add(place, "`upstream_name` is for a tool that has an `upstream` and no `*` in its name");
     }
     let max_depth = written.content.max_depth.get().or(document.content.max_depth.get());
     if let Some(depth) = max_depth.filter(|depth| depth.value == 0) {
-        faults
-            .add(depth.place, "`max_depth` is at least 1: the arguments are themselves an object");
+        faults.add(depth.place, "`max_depth` is at least 1: the arguments are themselves an object");
     }
     let own_cap = written
         .max_calls_per_conversation
@@ -65,15 +43,10 @@ fn compile_one(
         .max_calls_per_tool
         .value()
         .map(|max| (max, "conversation.max_calls_per_tool".into())));
-    let usual_timeout =
-        if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
-    let names =
-        |names: &[At<String>]| names.iter().map(|name| name.value.clone()).collect::<Vec<_>>();
+    let usual_timeout = if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
+    let names = |names: &[At<String>]| names.iter().map(|name| name.value.clone()).collect::<Vec<_>>();
     let set_args = written.set_args.iter().filter_map(|(name, value)| {
-        Some((
-            name.value.clone(),
-            faults.ok(value.place, ValueTemplate::parse(value, &mut |_| {}))?,
-        ))
+        Some((name.value.clone(), faults.ok(value.place, ValueTemplate::parse(value, &mut |_| {}))?))
     });
     let set_args = set_args.collect();
     let (params, params_validator) = super::params::compile(&written.params, faults);
@@ -97,10 +70,7 @@ fn compile_one(
         is_glob,
         upstream_name: written.upstream_name.value(),
         action: written.action.value(),
-        resource: written
-            .resource
-            .get()
-            .and_then(|text| faults.ok(text.place, Resource::parse(text))),
+        resource: written.resource.get().and_then(|text| faults.ok(text.place, Resource::parse(text))),
         allow_params: written.allow_params.get().map(|allowed| names(allowed)),
         set_args,
         params,
@@ -111,15 +81,9 @@ fn compile_one(
 }
 
 /// Checks the names of arguments and of other tools that each tool's own settings use.
-pub(super) fn check_arguments(
-    document: &Document,
-    tools: &Tools,
-    known: &Known,
-    faults: &mut Diagnostics,
-) {
+pub(super) fn check_arguments(document: &Document, tools: &Tools, known: &Known, faults: &mut Diagnostics) {
     for (index, (written, tool)) in document.tools.values().zip(&tools.list).enumerate() {
-        let mut check =
-            |place, argument: &str, index| faults.check(place, known.check(argument, &[index]));
+        let mut check = |place, argument: &str, index| faults.check(place, known.check(argument, &[index]));
         written.params.keys().for_each(|name| check(name.place, name, index));
         for (resource, place) in tool.resource.iter().zip(written.resource.place()) {
             resource.template.arguments().for_each(|argument| check(place, argument, index));
@@ -132,12 +96,18 @@ pub(super) fn check_arguments(
         }
         for requirement in &written.requires {
             let required = faults.ok(requirement.place, tools.one(&requirement.0.tool));
-            if requirement.0.tool == tool.name {
-                faults.add(requirement.place, "a tool that requires itself can never be called");
+            if required.is_some_and(|required| tools.leads_to(required, &tool.name)) {
+                faults.add(
+                    requirement.place,
+                    "a tool that requires itself, directly or through others, can never be called",
+                );
             }
-            for (name, index) in requirement.0.same.iter().flat_map(|name| {
-                required.into_iter().chain([index]).map(move |index| (name, index))
-            }) {
+            for (name, index) in requirement
+                .0
+                .same
+                .iter()
+                .flat_map(|name| required.into_iter().chain([index]).map(move |index| (name, index)))
+            {
                 faults.check(name.place, known.check(name, &[index]));
             }
         }
@@ -151,6 +121,19 @@ impl Tools {
             return Err(format!("`{name}` must name one tool, without `*`"));
         }
         self.index(name).ok_or_else(|| self.no_such(name))
+    }
+
+    /// Whether the entry at `from` is `name`, or needs it to have succeeded.
+    fn leads_to(&self, from: usize, name: &str) -> bool {
+        let (mut seen, mut next) = (foldhash::HashSet::default(), vec![from]);
+        while let Some(index) = next.pop() {
+            match self.list.get(index).filter(|_| seen.insert(index)) {
+                Some(tool) if tool.name == name => return true,
+                Some(tool) => next.extend(tool.requires.iter().filter_map(|requirement| self.index(&requirement.tool))),
+                None => {}
+            }
+        }
+        false
     }
 
     pub(super) fn no_such(&self, name: &str) -> String {

@@ -14,17 +14,12 @@ const RESERVED: [&str; 7] = [
     "transfer-encoding",
 ];
 
-pub(super) fn compile(
-    written: &Named<document::Upstream>,
-    faults: &mut Diagnostics,
-) -> Vec<Upstream> {
+pub(super) fn compile(written: &Named<document::Upstream>, faults: &mut Diagnostics) -> Vec<Upstream> {
     let mut upstreams = Vec::new();
     for (name, upstream) in written {
         super::check_name(name, "upstream", faults);
         let headers = upstream.headers.iter().filter_map(|(name, value)| {
-            faults
-                .ok(name.place, header_name(name))
-                .zip(faults.ok(value.place, header_value(value)))
+            faults.ok(name.place, header_name(name)).zip(faults.ok(value.place, header_value(value)))
         });
         let headers = headers.collect();
         upstreams.extend(faults.ok(upstream.mcp.place, url(&upstream.mcp)).map(|mcp| Upstream {
@@ -39,10 +34,7 @@ pub(super) fn compile(
 fn url(text: &str) -> Result<SecretText, String> {
     let url = SecretText::parse(text)?;
     if url.depends_on_caller() {
-        return Err(
-            "an upstream's URL is the same for all callers; put a caller's secret in a header"
-                .into(),
-        );
+        return Err("an upstream's URL is the same for all callers; put a caller's secret in a header".into());
     }
     match url.plain().map(Url::parse) {
         Some(Ok(plain)) if !plain.username().is_empty() => {
@@ -65,14 +57,10 @@ fn header_name(name: &str) -> Result<HeaderName, String> {
 }
 
 fn header_value(text: &str) -> Result<SecretText, String> {
-    HeaderValue::try_from(text)
-        .map_err(|_| "a header cannot hold line breaks or control characters")?;
+    HeaderValue::try_from(text).map_err(|_| "a header cannot hold line breaks or control characters")?;
     let value = SecretText::parse(text)?;
     if value.plain().is_some_and(|plain| plain.contains("{caller.") || plain.contains("{args.")) {
-        return Err(
-            "a header is not a template; the upstream learns who is calling from `Pawlgate-Caller`"
-                .into(),
-        );
+        return Err("a header is not a template; the upstream learns who is calling from `Pawlgate-Caller`".into());
     }
     Ok(value)
 }

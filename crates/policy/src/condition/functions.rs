@@ -59,34 +59,14 @@ pub(super) const NAMES: &[&str] = &[
     "upperAscii",
 ];
 
-#[expect(
-    clippy::expect_used,
-    reason = "the declarations are constants, and every test of a condition makes them"
-)]
+#[expect(clippy::expect_used, reason = "the declarations are constants, and every test of a condition makes them")]
 pub(super) static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut env = Env::stdlib();
     env.set_options(RuntimeOptions::default().with_max_iterations(MAX_ITERATIONS));
     env.add_extension(cel::extensions::strings)
-        .and_then(|()| {
-            env.add_overload(
-                "path_within",
-                "path_within",
-                vec![STRING_TYPE, STRING_TYPE],
-                path_within,
-            )
-        })
-        .and_then(|()| {
-            env.add_overload("matches", "matches", vec![STRING_TYPE, STRING_TYPE], matches)
-        })
-        .and_then(|()| {
-            env.add_member_overload(
-                "matches",
-                "string_matches",
-                STRING_TYPE,
-                vec![STRING_TYPE],
-                matches,
-            )
-        })
+        .and_then(|()| env.add_overload("path_within", "path_within", vec![STRING_TYPE, STRING_TYPE], path_within))
+        .and_then(|()| env.add_overload("matches", "matches", vec![STRING_TYPE, STRING_TYPE], matches))
+        .and_then(|()| env.add_member_overload("matches", "string_matches", STRING_TYPE, vec![STRING_TYPE], matches))
         .expect("distinct declarations");
     Arc::new(env)
 });
@@ -106,9 +86,7 @@ fn path_within<'b, 'v>(args: Vec<CowVal<'b, 'v>>) -> Result<CowVal<'b, 'v>, Exec
         // Where a backslash parts folders `..\` escapes, and where it does not `docs\x` is outside `docs`.
         let within = |separators: &[char]| {
             let (inner, outer) = (normalise(path, separators), normalise(folder, separators));
-            inner
-                .strip_prefix(outer.as_slice())
-                .is_some_and(|rest| !matches!(rest.first(), Some(&(".." | "/"))))
+            inner.strip_prefix(outer.as_slice()).is_some_and(|rest| !matches!(rest.first(), Some(&(".." | "/"))))
         };
         Some(!folder.is_empty() && !path.contains('\0') && within(&['/']) && within(&['/', '\\']))
     })
@@ -133,7 +111,5 @@ fn of_two_strings<'b, 'v>(
 ) -> Result<CowVal<'b, 'v>, ExecutionError> {
     let text = |index: usize| Some(args.get(index)?.downcast_ref::<CelString>()?.inner());
     let result = text(0).zip(text(1)).and_then(|(first, second)| test(first, second));
-    result
-        .map(|result| CowVal::owned(CelBool::from(result)))
-        .ok_or(ExecutionError::MissingArgumentOrTarget)
+    result.map(|result| CowVal::owned(CelBool::from(result))).ok_or(ExecutionError::MissingArgumentOrTarget)
 }

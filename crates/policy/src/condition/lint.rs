@@ -11,8 +11,7 @@ use crate::{Effect, diagnostic::unknown, vars::check_path};
 
 /// Evaluation recurses, on the ordinary stack of a worker.
 const MAX_DEPTH: usize = 32;
-const TYPE_NAMES: [&str; 10] =
-    ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+const TYPE_NAMES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Type {
@@ -92,17 +91,13 @@ impl<'a> Linter<'a> {
         }
         match &expression.expr {
             Expr::Literal(LiteralValue::Boolean(_)) => Ok(Type::Bool),
-            Expr::Literal(
-                LiteralValue::Int(_) | LiteralValue::UInt(_) | LiteralValue::Double(_),
-            ) => Ok(Type::Number),
+            Expr::Literal(LiteralValue::Int(_) | LiteralValue::UInt(_) | LiteralValue::Double(_)) => Ok(Type::Number),
             Expr::Literal(LiteralValue::String(_)) => Ok(Type::Text),
             Expr::Literal(_) | Expr::Ident(_) | Expr::Unspecified => Ok(Type::Unknown),
             Expr::Select(select) => self.visit(&select.operand).map(|_| Type::Unknown),
-            Expr::List(list) => list
-                .elements
-                .iter()
-                .try_for_each(|item| self.visit(item).map(drop))
-                .map(|()| Type::List),
+            Expr::List(list) => {
+                list.elements.iter().try_for_each(|item| self.visit(item).map(drop)).map(|()| Type::List)
+            }
             Expr::Map(map) => {
                 for entry in &map.entries {
                     if let EntryExpr::MapEntry(entry) = &entry.expr {
@@ -115,15 +110,9 @@ impl<'a> Linter<'a> {
             Expr::Comprehension(fold) => {
                 self.visit(&fold.iter_range).and(self.visit(&fold.accu_init))?;
                 let outer = self.locals.len();
-                self.locals.extend(
-                    [&fold.iter_var, &fold.accu_var]
-                        .into_iter()
-                        .chain(&fold.iter_var2)
-                        .map(String::as_str),
-                );
-                self.visit(&fold.loop_cond)
-                    .and(self.visit(&fold.loop_step))
-                    .and(self.visit(&fold.result))?;
+                self.locals
+                    .extend([&fold.iter_var, &fold.accu_var].into_iter().chain(&fold.iter_var2).map(String::as_str));
+                self.visit(&fold.loop_cond).and(self.visit(&fold.loop_step)).and(self.visit(&fold.result))?;
                 self.locals.truncate(outer);
                 Ok(Type::Unknown)
             }
@@ -155,29 +144,15 @@ impl<'a> Linter<'a> {
         if name.starts_with(char::is_alphabetic) {
             check_function(call, &operands)?;
         }
-        let types =
-            operands.iter().map(|operand| self.visit(operand)).collect::<Result<Vec<_>, _>>()?;
+        let types = operands.iter().map(|operand| self.visit(operand)).collect::<Result<Vec<_>, _>>()?;
         match (name, types.as_slice()) {
             (
-                op::EQUALS
-                | op::NOT_EQUALS
-                | op::LESS
-                | op::LESS_EQUALS
-                | op::GREATER
-                | op::GREATER_EQUALS,
+                op::EQUALS | op::NOT_EQUALS | op::LESS | op::LESS_EQUALS | op::GREATER | op::GREATER_EQUALS,
                 &[left, right],
             ) => {
                 if left.clashes_with(right) {
-                    let hint = if types.contains(&Type::List) {
-                        "; `in` looks for a value in a list"
-                    } else {
-                        ""
-                    };
-                    return Err(format!(
-                        "this compares {} with {}{hint}",
-                        left.name(),
-                        right.name()
-                    ));
+                    let hint = if types.contains(&Type::List) { "; `in` looks for a value in a list" } else { "" };
+                    return Err(format!("this compares {} with {}{hint}", left.name(), right.name()));
                 }
                 if matches!(name, op::EQUALS | op::NOT_EQUALS) {
                     self.check_names(&operands)?;
@@ -190,35 +165,25 @@ impl<'a> Linter<'a> {
             (op::IN, _) => self.check_names(&operands).map(|()| Type::Bool),
             (op::LOGICAL_AND | op::LOGICAL_OR | op::LOGICAL_NOT, _) => {
                 match types.iter().find(|found| found.clashes_with(Type::Bool)) {
-                    Some(found) => Err(format!(
-                        "`{}` needs true or false, not {}",
-                        name.trim_matches('_'),
-                        found.name()
-                    )),
+                    Some(found) => {
+                        Err(format!("`{}` needs true or false, not {}", name.trim_matches('_'), found.name()))
+                    }
                     None => Ok(Type::Bool),
                 }
             }
-            (op::ADD | op::SUBSTRACT | op::MULTIPLY | op::DIVIDE | op::MODULO, &[left, right]) => {
-                match (left, right) {
-                    (Type::Time, _) | (_, Type::Time) => Ok(Type::Unknown),
-                    _ if left.clashes_with(right) => Err(format!(
-                        "`{}` cannot join {} and {}",
-                        name.trim_matches('_'),
-                        left.name(),
-                        right.name()
-                    )),
-                    (Type::Unknown, known) | (known, _) => Ok(known),
+            (op::ADD | op::SUBSTRACT | op::MULTIPLY | op::DIVIDE | op::MODULO, &[left, right]) => match (left, right) {
+                (Type::Time, _) | (_, Type::Time) => Ok(Type::Unknown),
+                _ if left.clashes_with(right) => {
+                    Err(format!("`{}` cannot join {} and {}", name.trim_matches('_'), left.name(), right.name()))
                 }
-            }
+                (Type::Unknown, known) | (known, _) => Ok(known),
+            },
             (op::CONDITIONAL, &[_, then, otherwise]) if then == otherwise => Ok(then),
             ("size" | "int" | "uint" | "double", _) => Ok(Type::Number),
-            (
-                "contains" | "startsWith" | "endsWith" | "matches" | "path_within",
-                &[Type::List, ..],
-            ) => Err(format!("`{name}` is for strings; `in` looks for a value in a list")),
-            ("contains" | "startsWith" | "endsWith" | "matches" | "path_within", _) => {
-                Ok(Type::Bool)
+            ("contains" | "startsWith" | "endsWith" | "matches" | "path_within", &[Type::List, ..]) => {
+                Err(format!("`{name}` is for strings; `in` looks for a value in a list"))
             }
+            ("contains" | "startsWith" | "endsWith" | "matches" | "path_within", _) => Ok(Type::Bool),
             _ => Ok(Type::Unknown),
         }
     }
@@ -244,19 +209,13 @@ impl<'a> Linter<'a> {
 
 fn check_function(call: &CallExpr, operands: &[&IdedExpr]) -> Result<(), String> {
     let name = &call.func_name;
-    let function = ENV
-        .function(name)
-        .ok_or_else(|| unknown("function", name, functions::NAMES.iter().copied()))?;
+    let function = ENV.function(name).ok_or_else(|| unknown("function", name, functions::NAMES.iter().copied()))?;
     let mut overloads = function.overloads();
-    if !overloads.any(|form| {
-        form.is_member_function() == call.target.is_some()
-            && form.arg_types().len() == operands.len()
-    }) {
+    if !overloads
+        .any(|form| form.is_member_function() == call.target.is_some() && form.arg_types().len() == operands.len())
+    {
         let dot = if call.target.is_some() { "…." } else { "" };
-        return Err(format!(
-            "there is no `{dot}{name}()` that takes {} argument(s)",
-            call.args.len()
-        ));
+        return Err(format!("there is no `{dot}{name}()` that takes {} argument(s)", call.args.len()));
     }
     if name == "matches" {
         let pattern = operands
@@ -264,21 +223,14 @@ fn check_function(call: &CallExpr, operands: &[&IdedExpr]) -> Result<(), String>
             .and_then(|last| literal(last))
             .ok_or("the pattern of `matches` must be a literal string")?;
         functions::regex(pattern).map_err(|error| {
-            format!(
-                "`{pattern}` is not a regular expression: {}",
-                error.to_string().lines().last().unwrap_or_default()
-            )
+            format!("`{pattern}` is not a regular expression: {}", error.to_string().lines().last().unwrap_or_default())
         })?;
     }
     Ok(())
 }
 
 fn literal(expression: &IdedExpr) -> Option<&str> {
-    if let Expr::Literal(LiteralValue::String(text)) = &expression.expr {
-        Some(text.inner())
-    } else {
-        None
-    }
+    if let Expr::Literal(LiteralValue::String(text)) = &expression.expr { Some(text.inner()) } else { None }
 }
 
 /// The keys of `a.b["c"]`.
@@ -286,9 +238,7 @@ fn path(expression: &IdedExpr) -> Option<Vec<&str>> {
     let (parent, key) = match &expression.expr {
         Expr::Ident(name) => return Some(vec![name]),
         Expr::Select(select) => (&*select.operand, select.field.as_str()),
-        Expr::Call(call) if call.func_name == op::INDEX => {
-            (call.args.first()?, literal(call.args.get(1)?)?)
-        }
+        Expr::Call(call) if call.func_name == op::INDEX => (call.args.first()?, literal(call.args.get(1)?)?),
         _ => return None,
     };
     let mut keys = path(parent).filter(|keys| keys.len() < MAX_DEPTH)?;

@@ -67,12 +67,7 @@ impl Expression {
         Fault { message: format!("`{:.200}` {problem}", self.source), in_arguments: self.uses.args }
     }
 
-    fn evaluate<T>(
-        &self,
-        vars: &Vars,
-        otherwise: &str,
-        read: impl Fn(Value) -> Option<T>,
-    ) -> Result<T, Fault> {
+    fn evaluate<T>(&self, vars: &Vars, otherwise: &str, read: impl Fn(Value) -> Option<T>) -> Result<T, Fault> {
         let scope = scope::Scope::new(vars);
         let mut context = Context::with_env(functions::ENV.clone());
         context.set_variable_resolver(&scope);
@@ -82,9 +77,7 @@ impl Expression {
             Err(ExecutionError::NoSuchKey(key)) if self.source.contains(key.as_str()) => {
                 Err(self.fault(&format!("finds no `{key}`")))
             }
-            Err(ExecutionError::IterationBudgetExceeded { .. }) => {
-                Err(self.fault("has too many items to go through"))
-            }
+            Err(ExecutionError::IterationBudgetExceeded { .. }) => Err(self.fault("has too many items to go through")),
             Err(_) => Err(self.fault("meets a value of the wrong type, or none")),
         }
     }

@@ -5,10 +5,7 @@ use std::{collections::HashMap, sync::OnceLock};
 
 use cel::{
     common::{
-        types::{
-            CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString,
-            CelTimestamp, CelUInt,
-        },
+        types::{CelBool, CelDouble, CelInt, CelList, CelMap, CelMapKey, CelNull, CelString, CelTimestamp, CelUInt},
         value::{CowVal, Val},
     },
     context::VariableResolver,
@@ -31,9 +28,7 @@ impl<'a> Scope<'a> {
     }
 
     fn record(&self, root: &str, fields: &[&'static str]) -> Box<dyn Val + 'a> {
-        map(fields
-            .iter()
-            .filter_map(|field| Some((*field, convert(self.vars.field(root, field)?)))))
+        map(fields.iter().filter_map(|field| Some((*field, convert(self.vars.field(root, field)?)))))
     }
 }
 
@@ -41,22 +36,16 @@ impl VariableResolver for Scope<'_> {
     fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
         Some(CowVal::Owned(match name {
             "args" => {
-                return self.vars.args.map(|args| {
-                    CowVal::Borrowed(self.args.get_or_init(|| json(args)).as_ref() as _)
-                });
+                return self.vars.args.map(|args| CowVal::Borrowed(self.args.get_or_init(|| json(args)).as_ref() as _));
             }
             "caller.claims" => {
-                return Some(CowVal::Borrowed(
-                    self.claims.get_or_init(|| json(&self.vars.caller.claims)).as_ref(),
-                ));
+                return Some(CowVal::Borrowed(self.claims.get_or_init(|| json(&self.vars.caller.claims)).as_ref()));
             }
             "caller" => self.record("caller", &CALLER_FIELDS),
             "tool" => self.record("tool", &TOOL_FIELDS),
             // A listing outlives the moment, so for one the time is as unknown as the arguments.
             "now" if self.vars.args.is_none() => return None,
-            "now" => Box::new(CelTimestamp::from(
-                DateTime::from_timestamp_micros(self.vars.now_us)?.fixed_offset(),
-            )),
+            "now" => Box::new(CelTimestamp::from(DateTime::from_timestamp_micros(self.vars.now_us)?.fixed_offset())),
             path => match self.vars.find(path)? {
                 Found::Json(Value::Array(_) | Value::Object(_)) => return None,
                 leaf => convert(leaf),
@@ -68,9 +57,9 @@ impl VariableResolver for Scope<'_> {
 fn convert(found: Found<'_>) -> Box<dyn Val + '_> {
     match found {
         Found::Text(text) => Box::new(CelString::from(text)),
-        Found::Texts(texts) => Box::new(CelList::from(
-            texts.iter().map(|text| convert(Found::Text(text))).collect::<Vec<_>>(),
-        )),
+        Found::Texts(texts) => {
+            Box::new(CelList::from(texts.iter().map(|text| convert(Found::Text(text))).collect::<Vec<_>>()))
+        }
         Found::Count(count) => Box::new(CelInt::from(i64::from(count))),
         Found::Json(value) => json(value),
     }
@@ -88,14 +77,10 @@ fn json(value: &Value) -> Box<dyn Val + '_> {
         },
         Value::String(text) => convert(Found::Text(text)),
         Value::Array(items) => Box::new(CelList::from(items.iter().map(json).collect::<Vec<_>>())),
-        Value::Object(members) => {
-            map(members.iter().map(|(key, value)| (key.as_str(), json(value))))
-        }
+        Value::Object(members) => map(members.iter().map(|(key, value)| (key.as_str(), json(value)))),
     }
 }
 
 fn map<'a>(members: impl Iterator<Item = (&'a str, Box<dyn Val + 'a>)>) -> Box<dyn Val + 'a> {
-    Box::new(CelMap::from(
-        members.map(|(key, value)| (CelMapKey::from(key), value)).collect::<HashMap<_, _>>(),
-    ))
+    Box::new(CelMap::from(members.map(|(key, value)| (CelMapKey::from(key), value)).collect::<HashMap<_, _>>()))
 }

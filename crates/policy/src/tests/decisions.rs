@@ -14,20 +14,8 @@ fn caller(claims: Value) -> Caller {
     }
 }
 
-fn vars<'a>(
-    policy: &'a Policy,
-    caller: &'a Caller,
-    name: &'a str,
-    args: Option<&'a Value>,
-) -> Vars<'a> {
-    Vars {
-        caller,
-        client: "app",
-        name,
-        tool: policy.tool(name).unwrap(),
-        args,
-        now_us: 1_800_000_000_000_000,
-    }
+fn vars<'a>(policy: &'a Policy, caller: &'a Caller, name: &'a str, args: Option<&'a Value>) -> Vars<'a> {
+    Vars { caller, client: "app", name, tool: policy.tool(name).unwrap(), args, now_us: 1_800_000_000_000_000 }
 }
 
 fn decide(policy: &str, caller: &Caller, tool: &str, args: &Value) -> String {
@@ -43,10 +31,9 @@ fn decide(policy: &str, caller: &Caller, tool: &str, args: &Value) -> String {
 #[test]
 fn no_value_widens_a_resource_pattern() {
     for separator in ["/", ":"] {
-        let policy =
-            "tools: {t: {effect: read, resource: 'order|{args.region}|{caller.tenant}|{args.id}'}}
+        let policy = "tools: {t: {effect: read, resource: 'order|{args.region}|{caller.tenant}|{args.id}'}}
 rules: [allow: {resources: ['order|{caller.claims.region}|acme|*']}]"
-                .replace('|', separator);
+            .replace('|', separator);
         for (claim, tenant, region, id, expected) in [
             ("eu", "acme", "eu", "1", "allow"),
             ("eu", "acme", "eu", "a|b*", "allow"),
@@ -62,25 +49,14 @@ rules: [allow: {resources: ['order|{caller.claims.region}|acme|*']}]"
             ("eu", "acme", "eu", "../rival/1", "fault"),
             ("eu", "acme", "eu", "", "fault"),
         ] {
-            let [claim, tenant, region, id] =
-                [claim, tenant, region, id].map(|text| text.replace('|', separator));
-            let (caller, args) = (
-                Caller { tenant, ..caller(json!({"region": claim})) },
-                json!({"region": region, "id": id}),
-            );
+            let [claim, tenant, region, id] = [claim, tenant, region, id].map(|text| text.replace('|', separator));
+            let (caller, args) =
+                (Caller { tenant, ..caller(json!({"region": claim})) }, json!({"region": region, "id": id}));
             assert_eq!(decide(&policy, &caller, "t", &args), expected, "{claim} {args}");
         }
+        assert_eq!(decide(&policy, &caller(json!({})), "t", &json!({"region": "eu", "id": 1})), "fault");
         assert_eq!(
-            decide(&policy, &caller(json!({})), "t", &json!({"region": "eu", "id": 1})),
-            "fault"
-        );
-        assert_eq!(
-            decide(
-                &policy,
-                &caller(json!({"region": "eu"})),
-                "t",
-                &json!({"region": ["eu"], "id": 1})
-            ),
+            decide(&policy, &caller(json!({"region": "eu"})), "t", &json!({"region": ["eu"], "id": 1})),
             "fault"
         );
     }
@@ -111,8 +87,7 @@ fn a_star_spans_segments_only_at_the_end() {
 
 #[test]
 fn deny_and_doubt_win_in_any_order() {
-    let rules =
-        ["allow: {}", "{name: large, deny: {when: args.n > 100}}", "allow: {when: args.m == 1}"];
+    let rules = ["allow: {}", "{name: large, deny: {when: args.n > 100}}", "allow: {when: args.m == 1}"];
     for rules in [rules, [rules[2], rules[1], rules[0]]] {
         let policy = format!("tools: {{t: {{effect: read}}}}\nrules: [{}]", rules.join(", "));
         for (args, expected) in [
@@ -140,14 +115,8 @@ fn conditions_see_the_whole_call() {
         r"!['/srv/docs/../x', '/srv/docs2', 'srv/docs/a', '/srv/docs/..\\x', '/srv/docs\\x'].exists(p, path_within(p, '/srv/docs'))
           && !path_within('../a', '.') && !path_within('/a', '.') && has(args.n)",
     ] {
-        let policy =
-            json!({"tools": {"git_*": {"effect": "fetch"}}, "rules": [{"allow": {"when": when}}]})
-                .to_string();
-        assert_eq!(
-            decide(&policy, &caller(json!({"org": {"plan": "pro"}})), "git_log", &args),
-            "allow",
-            "{when}"
-        );
+        let policy = json!({"tools": {"git_*": {"effect": "fetch"}}, "rules": [{"allow": {"when": when}}]}).to_string();
+        assert_eq!(decide(&policy, &caller(json!({"org": {"plan": "pro"}})), "git_log", &args), "allow", "{when}");
     }
     let costly = "tools: {t: {effect: read}}\nrules: [allow: {when: 'args.all.all(a, args.all.all(b, a == b))'}]";
     assert_eq!(decide(costly, &caller(json!({})), "t", &json!({"all": vec![0; 2000]})), "fault");
@@ -165,26 +134,14 @@ rules:
   - allow: {scopes: [admin]}
   - {name: d, deny: {tools: [git_blame]}}
   - {name: e, deny: {effects: [irreversible]}}";
-    for (tool, expected) in [
-        ("git_log", "allow"),
-        ("git_blame", "deny d"),
-        ("git_push", "deny e"),
-        ("send_mail", "allow"),
-        ("rm", "none"),
-    ] {
+    for (tool, expected) in
+        [("git_log", "allow"), ("git_blame", "deny d"), ("git_push", "deny e"), ("send_mail", "allow"), ("rm", "none")]
+    {
         assert_eq!(decide(policy, &caller(json!({})), tool, &json!({})), expected, "{tool}");
     }
+    assert_eq!(decide(policy, &Caller { agent: "x".into(), ..caller(json!({})) }, "git_log", &json!({})), "none");
     assert_eq!(
-        decide(policy, &Caller { agent: "x".into(), ..caller(json!({})) }, "git_log", &json!({})),
-        "none"
-    );
-    assert_eq!(
-        decide(
-            policy,
-            &Caller { scopes: vec!["admin".into()], ..caller(json!({})) },
-            "rm",
-            &json!({})
-        ),
+        decide(policy, &Caller { scopes: vec!["admin".into()], ..caller(json!({})) }, "rm", &json!({})),
         "allow"
     );
 }
@@ -203,14 +160,23 @@ fn a_tool_is_shown_if_some_arguments_could_be_allowed() {
         ("allow: {}, deny: {when: caller.user == 'ann'}", false),
         ("allow: {}, deny: {when: caller.claims.missing}", false),
     ] {
-        let text = format!(
-            "tools: {{t: {{effect: read, resource: 'doc/{{caller.tenant}}/{{args.n}}'}}}}\nrules: [{rules}]"
-        );
+        let text =
+            format!("tools: {{t: {{effect: read, resource: 'doc/{{caller.tenant}}/{{args.n}}'}}}}\nrules: [{rules}]");
         let policy = Policy::compile(&text, None).unwrap();
-        assert_eq!(
-            policy.may_show(&vars(&policy, &caller(json!({})), "t", None)),
-            shown,
-            "{rules}"
-        );
+        assert_eq!(policy.may_show(&vars(&policy, &caller(json!({})), "t", None)), shown, "{rules}");
+    }
+}
+
+#[test]
+fn no_other_spelling_of_a_value_slips_past_a_deny() {
+    let policy = "tools: {t: {effect: read, resource: 'x/{args.id}'}}\nrules: [allow: {}, {name: d, deny: {resources: [x/7, x/0, 'x/secret*']}}]";
+    for (id, expected) in [
+        (json!(7.0), "deny d"),
+        (json!("7"), "deny d"),
+        (json!(-0.0), "deny d"),
+        (json!("./secret"), "fault"),
+        (json!(7.5), "allow"),
+    ] {
+        assert_eq!(decide(policy, &caller(json!({})), "t", &json!({"id": id})), expected, "{id}");
     }
 }

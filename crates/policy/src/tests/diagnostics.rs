@@ -7,9 +7,7 @@ const TOOLS: &str = "tools:
 
 /// The faults of a policy whose line 4 begins `rest`, as `line:column: message`.
 fn faults(rest: &str) -> String {
-    let faults = Policy::compile(&format!("{TOOLS}{rest}"), None)
-        .err()
-        .unwrap_or_else(|| panic!("accepted: {rest}"));
+    let faults = Policy::compile(&format!("{TOOLS}{rest}"), None).err().unwrap_or_else(|| panic!("accepted: {rest}"));
     faults
         .0
         .iter()
@@ -29,8 +27,7 @@ fn assert_faults(cases: &[(&str, &str)], wrap: impl Fn(&str) -> String) {
 
 #[test]
 fn a_fault_is_shown_under_its_line() {
-    let source =
-        format!("\u{feff}{TOOLS}rules:\n  - allow: {{tools: [order.query, order.refnd]}}\n");
+    let source = format!("\u{feff}{TOOLS}rules:\n  - allow: {{tools: [order.query, order.refnd]}}\n");
     let rendered = Policy::compile(&source, None).err().unwrap().render("refunds.yaml", &source);
     let expected = "\
 refunds.yaml:5:34: no tool named `order.refnd`; closest is `order.refund`
@@ -44,18 +41,9 @@ fn misspelt_names_point_at_their_line_and_the_nearest_name() {
     let cases = [
         ("- allow: {tols: [order.query]}", "5:11: no key named `tols`; closest is `tools`"),
         ("- allow: {effects: [wirte]}", "5:21: no choice named `wirte`; closest is `write`"),
-        (
-            "- allow: {actions: ['order:raed']}",
-            "5:21: no action named `order:raed`; closest is `order:read`",
-        ),
-        (
-            "- allow: {when: caler.user == 'a'}",
-            "5:17: no variable named `caler`; closest is `caller`",
-        ),
-        (
-            "- allow: {when: caller.tennant == 'a'}",
-            "5:17: no field of `caller` named `tennant`; closest is `tenant`",
-        ),
+        ("- allow: {actions: ['order:raed']}", "5:21: no action named `order:raed`; closest is `order:read`"),
+        ("- allow: {when: caler.user == 'a'}", "5:17: no variable named `caler`; closest is `caller`"),
+        ("- allow: {when: caller.tennant == 'a'}", "5:17: no field of `caller` named `tennant`; closest is `tenant`"),
         ("- allow: {when: args.amout > 5}", "5:17: no argument named `amout`; closest is `amount`"),
         ("- allow: {when: \"has(args.amout)\"}", "closest is `amount`"),
         ("- allow: {when: \"args['amout'] > 5\"}", "closest is `amount`"),
@@ -99,6 +87,7 @@ fn rules_that_cannot_work_are_refused() {
         ("- allow: {when: \"caller.user.matches('(')\"}", "not a regular expression"),
         ("- allow: {when: caller.user.matches(args.id)}", "must be a literal"),
         ("- {name: a, allow: {}}\n- {name: a, deny: {}}", "already a rule named `a`"),
+        ("- deny: {roles: ['{caller.tenant}-banned']}", "only `resources` are templates"),
         ("- approve: {}", "no key named `approve`"),
         (&deep, "is not valid CEL"),
     ];
@@ -133,10 +122,7 @@ fn other_settings_that_cannot_work_are_refused() {
     let cases = [
         ("  a: {}", "4:6: `effect` is required here"),
         ("  order.query: {effect: read}", "4:3: duplicate"),
-        (
-            "  a: {effect: read, upstream: shp}\nupstreams: {shop: {mcp: 'http://x'}}",
-            "closest is `shop`",
-        ),
+        ("  a: {effect: read, upstream: shp}\nupstreams: {shop: {mcp: 'http://x'}}", "closest is `shop`"),
         (
             "  a: {effect: read, params: {n: {maximun: 5}}}",
             "no JSON Schema keyword named `maximun`; closest is `maximum`",
@@ -149,15 +135,14 @@ fn other_settings_that_cannot_work_are_refused() {
         ("  a: {effect: read, requires: [order.qery]}", "closest is `order.query`"),
         ("  a: {effect: read, requires: [{tool: order.query, same: [idd]}]}", "closest is `id`"),
         ("  a: {effect: read, requires: [a]}", "requires itself"),
+        ("  a: {effect: read, requires: [b]}\n  b: {effect: read, requires: [a]}", "through others"),
+        ("  a: {effect: read, max_calls_per_conversation: '3'}", "a whole number"),
         ("  a: {effect: read, poll: no}", "4:27:"),
         ("conversation: {forbid_sequences: [[order.query]]}", "2 to 32 tools"),
         ("conversation: {loops: {repeats: 0}}", "between 1 and 1000"),
         ("upstreams: {u: {mcp: 'localhost:9/mcp'}}", "is not an `http://`"),
         ("upstreams: {u: {mcp: 'http://x', headers: {A: '${env:X}'}}}", "only `${secret:name}`"),
-        (
-            "upstreams: {u: {mcp: 'http://x', headers: {A: '${secret:{args.x}}'}}}",
-            "a secret's name is",
-        ),
+        ("upstreams: {u: {mcp: 'http://x', headers: {A: '${secret:{args.x}}'}}}", "a secret's name is"),
         ("identity: {issuers: [{url: 'http://id.example', audience: a}]}", "`https://`"),
         ("identity: {issuers: [{url: 'https://id.example'}]}", "`audience` is required"),
         ("name: a/b", "the name of a policy"),
@@ -167,8 +152,7 @@ fn other_settings_that_cannot_work_are_refused() {
 
 #[test]
 fn an_alias_bomb_is_refused() {
-    let layers: String =
-        (0..12).map(|n| format!("l{}: &l{0} [{}], ", n + 1, format!("*l{n},").repeat(9))).collect();
+    let layers: String = (0..12).map(|n| format!("l{}: &l{0} [{}], ", n + 1, format!("*l{n},").repeat(9))).collect();
     let bomb = format!("  a: {{effect: read, set_args: {{l0: &l0 x, {layers}}}}}\nrules: []");
     assert!(!faults(&bomb).is_empty());
 }

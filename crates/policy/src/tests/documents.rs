@@ -8,36 +8,25 @@ use crate::{Policy, json_schema};
 
 #[test]
 fn the_schema_in_the_docs_is_current() {
-    let saved =
-        fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/policy.schema.json"))
-            .unwrap();
+    let saved = fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/policy.schema.json")).unwrap();
     assert!(saved == json_schema(), "run `cargo run -- policy schema > docs/policy.schema.json`");
 }
 
 #[test]
 fn every_whole_policy_in_the_docs_compiles_and_fits_the_schema() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let files = ["docs", "docs/examples"]
-        .into_iter()
-        .flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let files = ["docs", "docs/examples"].into_iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
     let mut policies = Vec::new();
-    for path in files
-        .map(|entry| entry.unwrap().path())
-        .chain([root.join("README.md")])
-        .filter(|path| path.is_file())
-    {
+    for path in files.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]).filter(|path| path.is_file()) {
         let text = fs::read_to_string(&path).unwrap();
         if path.extension().is_some_and(|extension| extension == "yaml") {
             policies.push(text);
         } else {
-            let blocks =
-                text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
+            let blocks = text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());
             policies.extend(
                 blocks
                     .filter(|block| {
-                        ["tools:", "rules:"]
-                            .iter()
-                            .all(|key| block.lines().any(|line| line.starts_with(key)))
+                        ["tools:", "rules:"].iter().all(|key| block.lines().any(|line| line.starts_with(key)))
                     })
                     .map(String::from),
             );

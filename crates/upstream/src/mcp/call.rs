@@ -44,10 +44,7 @@ impl Dispatch for ToolCall<'_> {
     type Reply = Reply;
 
     async fn send(self, target: Target<'_>) -> Result<(Reply, Status), Failure> {
-        let server = self
-            .upstreams
-            .get(target.upstream)
-            .ok_or_else(|| rejected("the policy has no such upstream"))?;
+        let server = self.upstreams.get(target.upstream).ok_or_else(|| rejected("the policy has no such upstream"))?;
         let build = |era, id: Option<&str>, headers: &mut HeaderMap| {
             if era == Era::Modern {
                 self.set_headers(&target, headers);
@@ -89,8 +86,7 @@ impl ToolCall<'_> {
     fn set_headers(&self, target: &Target, headers: &mut HeaderMap) {
         wire::set_modern_headers(headers, "tools/call");
         headers.extend(wire::encode_header(&target.definition.name).map(|name| (wire::NAME, name)));
-        let params =
-            self.headers.iter().filter(|(name, _)| name.as_str().starts_with(wire::PARAM_PREFIX));
+        let params = self.headers.iter().filter(|(name, _)| name.as_str().starts_with(wire::PARAM_PREFIX));
         headers.extend(params.map(|(name, value)| (name.clone(), value.clone())));
         for (pointer, ending) in &target.definition.mirrored {
             let Ok(name) = HeaderName::try_from(format!("{}{ending}", wire::PARAM_PREFIX)) else {
@@ -99,9 +95,7 @@ impl ToolCall<'_> {
             headers.remove(&name);
             let value = match target.values.pointer(pointer) {
                 Some(Value::String(text)) => wire::encode_header(text),
-                Some(value @ (Value::Number(_) | Value::Bool(_))) => {
-                    wire::encode_header(&value.to_string())
-                }
+                Some(value @ (Value::Number(_) | Value::Bool(_))) => wire::encode_header(&value.to_string()),
                 _ => None,
             };
             headers.extend(value.map(|value| (name, value)));
@@ -111,23 +105,18 @@ impl ToolCall<'_> {
     fn reply(&self, answer: &Answer) -> Result<(Reply, Status), Failure> {
         let unusable = |detail: &str| Failure { reach: Reach::Unknown, detail: detail.into() };
         let mut message = answer.message()?;
-        let (payload, status) = match message.borrow("error").filter(|error| error.starts_with('{'))
-        {
+        let (payload, status) = match message.borrow("error").filter(|error| error.starts_with('{')) {
             Some(error) => (error, Status::Error),
             None => {
                 let payload = message.borrow("result").unwrap_or_default();
-                let mut result = Object::parse(payload)
-                    .map_err(|_| unusable("its result is not an object, or repeats a key"))?;
+                let mut result =
+                    Object::parse(payload).map_err(|_| unusable("its result is not an object, or repeats a key"))?;
                 let status = match result.string("resultType").as_deref() {
-                    None | Some("complete") if result.get("isError") == Some("true") => {
-                        Status::Error
-                    }
+                    None | Some("complete") if result.get("isError") == Some("true") => Status::Error,
                     None | Some("complete") => Status::Ok,
                     Some(_) if self.request.is_modern => Status::Incomplete,
                     Some(_) => {
-                        return Err(unusable(
-                            "it asks for input or a task, which only a modern client can handle",
-                        ));
+                        return Err(unusable("it asks for input or a task, which only a modern client can handle"));
                     }
                 };
                 if self.request.is_modern && result.get("resultType").is_none() {

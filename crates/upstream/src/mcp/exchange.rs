@@ -24,16 +24,9 @@ pub(super) struct Answer {
 }
 
 impl Channel {
-    pub(super) async fn post(
-        &self,
-        mut headers: HeaderMap,
-        body: Bytes,
-    ) -> Result<Response<Body>, Failure> {
+    pub(super) async fn post(&self, mut headers: HeaderMap, body: Bytes) -> Result<Response<Body>, Failure> {
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        headers.insert(
-            header::ACCEPT,
-            HeaderValue::from_static("application/json, text/event-stream"),
-        );
+        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream"));
         self.http.send(Method::POST, &self.url, headers, body).await
     }
 
@@ -48,10 +41,7 @@ impl Channel {
     ) -> Result<Answer, Failure> {
         let (mut head, mut body) = self.post(headers, body).await?.into_parts();
         let (status, session) = (head.status, head.headers.remove(wire::SESSION));
-        if !head
-            .headers
-            .get(header::CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+        if !head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
         {
             return Ok(Answer { status, session, body: body.whole().await? });
         }
@@ -59,32 +49,23 @@ impl Channel {
         while let Some(chunk) = body.chunk().await? {
             events.feed(&chunk);
             while let Some(data) = events.next() {
-                let reply = match parse(&data)
-                    .map(|message| (message.string("method"), message.borrow("id")))
-                {
+                let reply = match parse(&data).map(|message| (message.string("method"), message.borrow("id"))) {
                     Some((Some(_), None)) => {
                         notify(data.clone());
                         continue;
                     }
                     // Pawlgate declares no capability to a legacy server, so it can only be pinged.
-                    Some((Some(method), Some(id))) if method == "ping" => {
-                        wire::response(id, "result", "{}")
+                    Some((Some(method), Some(id))) if method == "ping" => wire::response(id, "result", "{}"),
+                    Some((Some(_), Some(id))) => {
+                        wire::response(id, "error", r#"{"code":-32601,"message":"Method not found"}"#)
                     }
-                    Some((Some(_), Some(id))) => wire::response(
-                        id,
-                        "error",
-                        r#"{"code":-32601,"message":"Method not found"}"#,
-                    ),
                     _ => {
                         body.discard();
                         return Ok(Answer { status, session, body: data });
                     }
                 };
                 let replied = Box::pin(self.post(reply_headers(), reply.into())).await;
-                replied
-                    .map_err(|failure| Failure { reach: Reach::Unknown, ..failure })?
-                    .into_body()
-                    .discard();
+                replied.map_err(|failure| Failure { reach: Reach::Unknown, ..failure })?.into_body().discard();
             }
         }
         Err(Failure { reach: Reach::Unknown, detail: "its stream ended without a response".into() })
@@ -98,22 +79,18 @@ fn parse(body: &[u8]) -> Option<Object<'_>> {
 impl Answer {
     /// The JSON-RPC response, with a result or an error.
     pub(super) fn message(&self) -> Result<Object<'_>, Failure> {
-        let is_error =
-            |message: &Object| message.get("error").is_some_and(|error| error.starts_with('{'));
-        let message = parse(&self.body)
-            .filter(|message| is_error(message) || message.get("result").is_some());
+        let is_error = |message: &Object| message.get("error").is_some_and(|error| error.starts_with('{'));
+        let message = parse(&self.body).filter(|message| is_error(message) || message.get("result").is_some());
         let reach = match (self.status.as_u16(), message) {
             (200, Some(message)) => return Ok(message),
             (400, Some(message)) if !self.is_stranger() => return Ok(message),
             (200..300, _) => {
-                return Err(Failure {
-                    reach: Reach::Unknown,
-                    detail: "its answer is not a JSON-RPC response".into(),
-                });
+                return Err(Failure { reach: Reach::Unknown, detail: "its answer is not a JSON-RPC response".into() });
             }
             // From a proxy in front of it, which cannot know what the server did.
             (502 | 504, _) => Reach::Unknown,
-            (429 | 500.., _) => Reach::Faulted,
+            (500.., _) => Reach::Faulted,
+            (429, _) => Reach::Busy,
             _ => Reach::Rejected,
         };
         Err(Failure { reach, detail: format!("HTTP {}", self.status) })
@@ -123,10 +100,7 @@ impl Answer {
     pub(super) fn result(&self) -> Result<Object<'_>, Failure> {
         let result = self.message()?.borrow("result").and_then(|result| Object::parse(result).ok());
         result.ok_or_else(|| {
-            rejected(format!(
-                "it answered with the JSON-RPC error {}",
-                self.error_code().unwrap_or_default()
-            ))
+            rejected(format!("it answered with the JSON-RPC error {}", self.error_code().unwrap_or_default()))
         })
     }
 
@@ -137,9 +111,7 @@ impl Answer {
             StatusCode::NOT_FOUND => true,
             StatusCode::BAD_REQUEST => matches!(
                 self.error_code(),
-                None | Some(
-                    -32001..=-32000 | INVALID_REQUEST | HEADER_MISMATCH | UNSUPPORTED_VERSION
-                )
+                None | Some(-32001..=-32000 | INVALID_REQUEST | HEADER_MISMATCH | UNSUPPORTED_VERSION)
             ),
             _ => false,
         }

@@ -29,20 +29,11 @@ pub struct Server {
 }
 
 impl Server {
-    pub(crate) fn new(
-        url: Uri,
-        credentials: Credentials,
-        http: Http,
-        earlier: Option<&Self>,
-    ) -> Self {
-        let same = earlier.filter(|earlier| {
-            earlier.peer.channel.url == url && earlier.credentials.written == credentials.written
-        });
+    pub(crate) fn new(url: Uri, credentials: Credentials, http: Http, earlier: Option<&Self>) -> Self {
+        let same = earlier
+            .filter(|earlier| earlier.peer.channel.url == url && earlier.credentials.written == credentials.written);
         Self {
-            peer: same.map_or_else(
-                || Arc::new(Peer::new(Channel { http, url })),
-                |same| Arc::clone(&same.peer),
-            ),
+            peer: same.map_or_else(|| Arc::new(Peer::new(Channel { http, url })), |same| Arc::clone(&same.peer)),
             credentials,
         }
     }
@@ -67,22 +58,18 @@ impl Server {
             });
             let page = page.await?;
             let result = page.result()?;
-            let listed =
-                serde_json::from_str::<Vec<&RawValue>>(result.get("tools").unwrap_or_default());
+            let listed = serde_json::from_str::<Vec<&RawValue>>(result.get("tools").unwrap_or_default());
             for tool in listed.map_err(|_| rejected("its answer to `tools/list` has no `tools`"))? {
                 tools.extend([if tools.len() > 1 { "," } else { "" }, tool.get()]);
             }
-            let next = result
-                .get("nextCursor")
-                .filter(|cursor| json::string(cursor).is_some_and(|cursor| !cursor.is_empty()));
+            let next =
+                result.get("nextCursor").filter(|cursor| json::string(cursor).is_some_and(|cursor| !cursor.is_empty()));
             match next {
                 _ if tools.len() > MAX_LISTING => {
                     return Err(rejected("its tool definitions are larger than 16 MiB"));
                 }
                 None => return Ok(tools + "]"),
-                Some(next)
-                    if cursors.len() == MAX_PAGES || cursors.iter().any(|seen| seen == next) =>
-                {
+                Some(next) if cursors.len() == MAX_PAGES || cursors.iter().any(|seen| seen == next) => {
                     return Err(rejected(
                         "its list of tools never ends: it repeats a cursor, or has more than 1,000 pages",
                     ));

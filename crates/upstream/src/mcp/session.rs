@@ -57,41 +57,26 @@ impl Peer {
         Self { channel, known: RwLock::new(Known::Nothing), sessions: Cache::new(MAX_SESSIONS) }
     }
 
-    pub(super) async fn link(
-        &self,
-        caller: &Caller,
-        credentials: &Arc<HeaderMap>,
-    ) -> Result<Link, Failure> {
+    pub(super) async fn link(&self, caller: &Caller, credentials: &Arc<HeaderMap>) -> Result<Link, Failure> {
         let known = self.known.read().clone();
         if let Known::Stateless(link) = known {
             return Ok(link);
         }
         // Whatever goes wrong here, the call itself has not been sent.
         let unsent = |failure: Failure| {
-            if failure.reach == Reach::Rejected {
-                failure
-            } else {
-                Failure { reach: Reach::NotSent, ..failure }
-            }
+            if failure.reach == Reach::Rejected { failure } else { Failure { reach: Reach::NotSent, ..failure } }
         };
-        if matches!(known, Known::Nothing)
-            && Box::pin(self.is_modern(credentials)).await.map_err(unsent)?
-        {
+        if matches!(known, Known::Nothing) && Box::pin(self.is_modern(credentials)).await.map_err(unsent)? {
             *self.known.write() = Known::Stateless(Link::Modern);
             return Ok(Link::Modern);
         }
         let user = user(caller);
         let session =
-            Box::pin(self.sessions.get_or_insert_async(&user, self.initialize(credentials)))
-                .await
-                .map_err(unsent)?;
+            Box::pin(self.sessions.get_or_insert_async(&user, self.initialize(credentials))).await.map_err(unsent)?;
         let link = Link::Legacy(Arc::clone(&session));
         if matches!(known, Known::Nothing) {
-            *self.known.write() = if session.open.is_some() {
-                Known::KeepsSessions
-            } else {
-                Known::Stateless(link.clone())
-            };
+            *self.known.write() =
+                if session.open.is_some() { Known::KeepsSessions } else { Known::Stateless(link.clone()) };
         }
         Ok(link)
     }
@@ -100,18 +85,15 @@ impl Peer {
     pub(super) fn forget(&self, caller: &Caller, link: &Link) {
         *self.known.write() = Known::Nothing;
         if let Link::Legacy(stale) = link {
-            self.sessions
-                .remove_if(&user(caller), |held| Arc::ptr_eq(held, stale) || held.open.is_none());
+            self.sessions.remove_if(&user(caller), |held| Arc::ptr_eq(held, stale) || held.open.is_none());
         }
     }
 
     async fn is_modern(&self, credentials: &HeaderMap) -> Result<bool, Failure> {
         let mut headers = credentials.clone();
         wire::set_modern_headers(&mut headers, "server/discover");
-        let request =
-            wire::request("0", "server/discover", &format!(r#"{{"_meta":{}}}"#, wire::own_meta()));
-        let answer =
-            self.channel.exchange(headers, request.into(), &|_| {}, || credentials.clone()).await?;
+        let request = wire::request("0", "server/discover", &format!(r#"{{"_meta":{}}}"#, wire::own_meta()));
+        let answer = self.channel.exchange(headers, request.into(), &|_| {}, || credentials.clone()).await?;
         Ok(answer.result().is_ok_and(|result| {
             result.get("supportedVersions").is_some_and(|versions| versions.contains(wire::MODERN))
         }))
@@ -119,25 +101,20 @@ impl Peer {
 
     async fn initialize(&self, credentials: &Arc<HeaderMap>) -> Result<Arc<Session>, Failure> {
         let [newest, ..] = wire::LEGACY;
-        let params = format!(
-            r#"{{"protocolVersion":"{newest}","capabilities":{{}},"clientInfo":{}}}"#,
-            wire::IMPLEMENTATION
-        );
+        let params =
+            format!(r#"{{"protocolVersion":"{newest}","capabilities":{{}},"clientInfo":{}}}"#, wire::IMPLEMENTATION);
         let headers = || HeaderMap::clone(credentials);
         let answer = self
             .channel
             .exchange(headers(), wire::request("0", "initialize", &params).into(), &|_| {}, headers)
             .await?;
-        let version =
-            answer.result()?.string("protocolVersion").and_then(|version| version.parse().ok());
+        let version = answer.result()?.string("protocolVersion").and_then(|version| version.parse().ok());
         let session = Arc::new(Session {
-            version: version
-                .ok_or_else(|| rejected("its answer to `initialize` has no `protocolVersion`"))?,
+            version: version.ok_or_else(|| rejected("its answer to `initialize` has no `protocolVersion`"))?,
             open: answer.session.map(|id| (id, self.channel.clone(), Arc::clone(credentials))),
             requests: AtomicU64::new(1),
         });
-        let initialized =
-            Bytes::from_static(br#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#);
+        let initialized = Bytes::from_static(br#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#);
         self.channel.post(session.headers(credentials), initialized).await?.into_body().discard();
         Ok(session)
     }
@@ -190,20 +167,11 @@ fn with_room(credentials: &HeaderMap) -> HeaderMap {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        if let (Some((_, channel, credentials)), Ok(runtime)) =
-            (&self.open, tokio::runtime::Handle::try_current())
-        {
+        if let (Some((_, channel, credentials)), Ok(runtime)) = (&self.open, tokio::runtime::Handle::try_current()) {
             let (channel, headers) = (channel.clone(), self.headers(credentials));
-            let end = async move {
-                channel
-                    .http
-                    .send(Method::DELETE, &channel.url, headers, Bytes::new())
-                    .await
-                    .map(drop)
-            };
-            runtime.spawn(async {
-                tokio::time::timeout(std::time::Duration::from_secs(5), end).await
-            });
+            let end =
+                async move { channel.http.send(Method::DELETE, &channel.url, headers, Bytes::new()).await.map(drop) };
+            runtime.spawn(async { tokio::time::timeout(std::time::Duration::from_secs(5), end).await });
         }
     }
 }

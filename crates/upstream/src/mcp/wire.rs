@@ -21,8 +21,7 @@ pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
 pub const PARAM_PREFIX: &str = "mcp-param-";
 
 /// Pawlgate as an MCP `Implementation`.
-pub const IMPLEMENTATION: &str =
-    concat!(r#"{"name":"pawlgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
+pub const IMPLEMENTATION: &str = concat!(r#"{"name":"pawlgate","version":""#, env!("CARGO_PKG_VERSION"), r#""}"#);
 
 pub mod error {
     pub const PARSE: i64 = -32700;
@@ -46,9 +45,7 @@ pub fn response(id: &str, member: &str, json: &str) -> String {
 
 /// The `_meta` of a modern request of Pawlgate's own.
 pub(super) fn own_meta() -> String {
-    format!(
-        r#"{{"{META_VERSION}":"{MODERN}","{META_CAPABILITIES}":{{}},"{META_PREFIX}clientInfo":{IMPLEMENTATION}}}"#
-    )
+    format!(r#"{{"{META_VERSION}":"{MODERN}","{META_CAPABILITIES}":{{}},"{META_PREFIX}clientInfo":{IMPLEMENTATION}}}"#)
 }
 
 pub(super) fn set_modern_headers(headers: &mut HeaderMap, method: &'static str) {
@@ -58,14 +55,9 @@ pub(super) fn set_modern_headers(headers: &mut HeaderMap, method: &'static str) 
 
 /// Text that a header cannot carry as it is travels in Base64.
 pub(super) fn encode_header(text: &str) -> Option<HeaderValue> {
-    let is_safe = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
-        && text.trim() == text
-        && !text.starts_with("=?base64?");
-    if is_safe {
-        text.try_into().ok()
-    } else {
-        format!("=?base64?{}?=", STANDARD.encode(text)).try_into().ok()
-    }
+    let is_safe =
+        text.bytes().all(|byte| matches!(byte, b' '..=b'~')) && text.trim() == text && !text.starts_with("=?base64?");
+    if is_safe { text.try_into().ok() } else { format!("=?base64?{}?=", STANDARD.encode(text)).try_into().ok() }
 }
 
 pub fn decode_header(value: &HeaderValue) -> Option<Cow<'_, str>> {

@@ -6,9 +6,12 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=../../proto");
-    let files = ["admin", "audit", "enforcer", "node"].map(|name| format!("pawlgate/v1/{name}.proto"));
+    let files = ["admin", "audit", "enforcer", "node", "peer"].map(|name| format!("pawlgate/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["../../proto"])?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    let encoded = descriptors.encode_to_vec();
+    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;
     tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
+    let mut json = pbjson_build::Builder::new();
+    json.register_descriptors(&encoded)?.preserve_proto_field_names().emit_fields().build(&[".pawlgate"])?;
     Ok(())
 }

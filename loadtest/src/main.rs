@@ -1,6 +1,7 @@
-//! Starts a cluster, a mock upstream and nginx on loopback, and sends the same calls through each in turn.
-//! Figures from a shared machine drift, so only the ratios within one run mean much.
+//! Starts a cluster and a mock upstream on loopback, and measures it.
 
+mod calls;
+mod control;
 mod driver;
 mod http;
 mod mock;
@@ -9,122 +10,46 @@ mod report;
 mod usage;
 mod workload;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::Parser;
-use mock::Mock;
-use nginx::Nginx;
-use report::{Row, Sample};
-use testbed::{Cluster, Pawlgate, Postgres, Redis};
-use usage::Cores;
-use workload::Workload;
 
 /// Measures CPU per call, throughput and latency of an enforcer, beside a direct call and nginx. Linux only.
 #[derive(Parser)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Args {
-    /// Calls in flight; each number is measured
-    #[arg(long, value_delimiter = ',', default_values_t = [64, 1], value_parser = clap::value_parser!(u16).range(1..=4096))]
-    connections: Vec<u16>,
-    /// The length of one measurement
-    #[arg(long, default_value = "3s", value_parser = humantime::parse_duration)]
-    duration: Duration,
-    /// Measurements of each target, interleaved; the median is shown
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// The size of a request's body
-    #[arg(long, default_value_t = 1024)]
-    request_bytes: usize,
-    /// The size of a response's body
-    #[arg(long, default_value_t = 1024)]
-    result_bytes: usize,
-    /// Rules in the policy, with a tool for every two
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(10..))]
-    rules: u32,
+    #[command(subcommand)]
+    scenario: Option<Scenario>,
+    #[command(flatten)]
+    calls: calls::Args,
     /// The binary to measure [default: the one beside this]
-    #[arg(long)]
+    #[arg(long, global = true)]
     pawlgate: Option<PathBuf>,
     /// Print JSON
-    #[arg(long)]
+    #[arg(long, global = true)]
     json: bool,
 }
 
-struct Target {
-    name: &'static str,
-    port: u16,
-    /// Whose CPU time counts; the first is the target itself.
-    processes: Vec<(&'static str, u32)>,
+#[derive(clap::Subcommand)]
+enum Scenario {
+    /// Measure how fast policies, halts and breakers reach a fleet, and how soon halts work after the leader dies
+    Control(control::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let args = Args::parse();
-    let cores = Cores::split()?;
-    let mock = Mock::start(args.result_bytes)?;
-    let binary =
-        args.pawlgate.clone().map_or_else(|| std::env::current_exe().map(|own| own.with_file_name("pawlgate")), Ok)?;
-    let policy = workload::policy(mock.port, args.rules);
-    let mut cluster = Cluster::start(Pawlgate::new(&binary)?, Postgres::start(&[])?, Redis::start(&[])?, &policy)?;
-    let workload = Arc::new(Workload::new(&cluster.pawlgate, args.request_bytes)?);
-    cluster.pawlgate.wrapper = cores.measured();
-    cluster.add_enforcers(1)?;
-    let nginx = Nginx::start(mock.port, &cluster.pawlgate.path(""), &std::mem::take(&mut cluster.pawlgate.wrapper))?;
-
-    let enforcer = cluster.enforcers.first().context("no enforcer")?;
-    let behind = [
-        ("Redis", cluster.redis.process.id()),
-        ("control", cluster.control.process.id()),
-        ("Postgres", cluster.postgres.process.id()),
-    ];
-    let targets = [
-        Target { name: "direct", port: mock.port, processes: Vec::new() },
-        Target { name: "nginx", port: nginx.port, processes: vec![("nginx", nginx.process.id())] },
-        Target {
-            name: "pawlgate",
-            port: enforcer.port,
-            processes: [[("enforcer", enforcer.process.id())].as_slice(), &behind].concat(),
-        },
-    ];
-    let measure = async |target: &Target, connections, duration| {
-        let (cpu_before, received_before) = (usage::cpu_of_each(&target.processes)?, mock.calls());
-        let load = driver::drive(target.port, connections, duration, &workload).await.with_context(|| target.name)?;
-        let received = mock.calls() - received_before;
-        ensure!(
-            received == load.latencies.len(),
-            "{} answered {} calls, but the upstream got {received}",
-            target.name,
-            load.latencies.len()
-        );
-        // An export of nothing returns once every record is in Postgres, so that work is counted too.
-        cluster.pawlgate.run(&["audit", "export", "--since", "2200-01-01"])?;
-        Sample::new(&load, &target.processes, &cpu_before)
-    };
-    let all = async {
-        let mut rows = Vec::new();
-        for &connections in &args.connections {
-            let mut samples: Vec<Vec<Sample>> = targets.iter().map(|_| Vec::new()).collect();
-            for round in 0..=args.rounds {
-                eprintln!(
-                    "{connections} connection(s): {}",
-                    if round == 0 { "warming up".into() } else { format!("round {round}") }
-                );
-                for (target, samples) in targets.iter().zip(&mut samples) {
-                    let sample =
-                        measure(target, connections, if round == 0 { args.duration / 3 } else { args.duration })
-                            .await?;
-                    samples.extend((round > 0).then_some(sample));
-                }
-            }
-            rows.extend(
-                targets.iter().zip(&samples).map(|(target, samples)| Row::median(target.name, connections, samples)),
-            );
+    let Args { scenario, calls, pawlgate, json } = Args::parse();
+    let binary = pawlgate.map_or_else(|| std::env::current_exe().map(|own| own.with_file_name("pawlgate")), Ok)?;
+    let measured = async {
+        match scenario {
+            None => calls::measure(calls, &binary, json).await,
+            Some(Scenario::Control(args)) => control::measure(args, &binary, json).await,
         }
-        anyhow::Ok(rows)
     };
-    // Returning drops the servers, which Ctrl-C alone would leave their files behind for.
-    let rows = tokio::select! {
-        rows = all => rows?,
+    // Returning drops the servers. Ctrl-C alone would leave their files behind.
+    tokio::select! {
+        measured = measured => measured,
         _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
-    };
-    report::print(rows, args.json)
+    }
 }

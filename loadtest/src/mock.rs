@@ -4,7 +4,7 @@ use std::{
     io::Write,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -28,6 +28,7 @@ struct Results {
     list: String,
     discover: String,
     calls: AtomicU64,
+    is_failing: AtomicBool,
 }
 
 impl Mock {
@@ -38,7 +39,7 @@ impl Mock {
             call: json!({"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": false}).to_string(),
             list: json!({"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "tools": [workload::definition()]}).to_string(),
             discover: json!({"resultType": "complete", "supportedVersions": [workload::VERSION], "capabilities": {"tools": {}}}).to_string(),
-            calls: AtomicU64::new(0),
+            calls: AtomicU64::new(0), is_failing: AtomicBool::new(false),
         });
         let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
         let listener = {
@@ -57,6 +58,11 @@ impl Mock {
         Ok(Self { port, results })
     }
 
+    /// While it is failing, calls are answered with HTTP 500.
+    pub(crate) fn set_failing(&self, is_failing: bool) {
+        self.results.is_failing.store(is_failing, Ordering::Relaxed);
+    }
+
     pub(crate) fn calls(&self) -> u64 {
         self.results.calls.load(Ordering::Relaxed)
     }
@@ -71,6 +77,10 @@ async fn serve(mut stream: TcpStream, results: Arc<Results>) -> Result<()> {
         let is = |method: &str| memmem::find(body.get(..80).unwrap_or(body), method.as_bytes()).is_some();
         let result = if is("tools/call") {
             results.calls.fetch_add(1, Ordering::Relaxed);
+            if results.is_failing.load(Ordering::Relaxed) {
+                stream.write_all(b"HTTP/1.1 500 Failing\r\ncontent-length: 0\r\n\r\n").await?;
+                continue;
+            }
             &results.call
         } else if is("tools/list") {
             &results.list

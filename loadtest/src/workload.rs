@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use testbed::Pawlgate;
 
 pub(crate) const VERSION: &str = "2026-07-28";
-const TOOL: &str = "order.update";
+pub(crate) const TOOL: &str = "order.update";
 const USERS: u64 = 200;
 const TENANTS: u64 = 10;
 /// A conversation ends after about this many calls.
@@ -121,7 +121,14 @@ impl Workload {
 
 fn body(number: u64, note: &str) -> String {
     format!(
-        r#"{{"jsonrpc":"2.0","id":{number},"method":"tools/call","params":{{"name":"{TOOL}","arguments":{{"order_id":"A{number}","region":"eu","amount":{}.5,"currency":"EUR","reason":"damaged","items":[{{"sku":"lamp-{}","quantity":2}},{{"sku":"bulb-9","quantity":4}}],"note":"{note}"}},"_meta":{{"io.modelcontextprotocol/protocolVersion":"{VERSION}","io.modelcontextprotocol/clientCapabilities":{{}},"io.modelcontextprotocol/clientInfo":{{"name":"loadtest","version":"1"}}}}}}}}"#,
+        r#"{{"jsonrpc":"2.0","id":{number},"method":"tools/call","params":{{"name":"{TOOL}","arguments":{},"_meta":{{"io.modelcontextprotocol/protocolVersion":"{VERSION}","io.modelcontextprotocol/clientCapabilities":{{}},"io.modelcontextprotocol/clientInfo":{{"name":"loadtest","version":"1"}}}}}}}}"#,
+        arguments(number, note)
+    )
+}
+
+pub(crate) fn arguments(number: u64, note: &str) -> String {
+    format!(
+        r#"{{"order_id":"A{number}","region":"eu","amount":{}.5,"currency":"EUR","reason":"damaged","items":[{{"sku":"lamp-{}","quantity":2}},{{"sku":"bulb-9","quantity":4}}],"note":"{note}"}}"#,
         number % 200,
         number % 97
     )

@@ -103,7 +103,7 @@ async fn with_a_full_spool_no_call_runs_and_none_is_charged() {
     let agent = Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token("ann", ""));
     let call = async || agent.call("a", json!({"n": fastrand::u64(..), "text": "x".repeat(1000)})).await;
 
-    cluster.control.process.kill();
+    cluster.controls[0].process.kill();
     for _ in 0..50 {
         call().await;
     }
@@ -111,7 +111,7 @@ async fn with_a_full_spool_no_call_runs_and_none_is_charged() {
     assert!((5..16).contains(&ran), "{ran}");
     assert_eq!((answer.code(), &answer.refusal()["rule"]), ("unavailable", &json!("audit")));
 
-    cluster.control.restart().unwrap();
+    cluster.controls[0].restart().unwrap();
     eventually("the quota is spent", async || call().await.code() == "quota_exceeded").await;
     let records = cluster.pawlgate.export();
     assert_eq!(
@@ -129,13 +129,13 @@ async fn no_caller_can_fill_the_spool_with_refusals() {
     let [flooder, other] =
         ["ann", "bob"].map(|user| Agent::new(&cluster.enforcers[0], &cluster.pawlgate.token(user, "")));
 
-    cluster.control.process.kill();
+    cluster.controls[0].process.kill();
     for _ in 0..100 {
         assert_eq!(flooder.code("none", json!({"text": "x".repeat(2000)})).await, "not_allowed");
     }
     assert_eq!(other.code_with_retries("a", json!({})).await, "ok");
 
-    cluster.control.restart().unwrap();
+    cluster.controls[0].restart().unwrap();
     assert!(cluster.enforcers[0].process.terminate().unwrap().success());
     let refusals = cluster.pawlgate.export().into_iter().filter(|record| record["code"] == "not_allowed");
     assert_eq!(refusals.map(|record| 1 + record["repeats"].as_u64().unwrap_or(0)).sum::<u64>(), 100);

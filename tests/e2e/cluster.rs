@@ -116,7 +116,7 @@ conversation: {max_calls: 2}";
     assert_eq!(other.code("refund", json!({"n": 1})).await, "ok");
 
     assert_eq!(one.code("refund", json!({"n": 2})).await, "conversation_stopped");
-    assert_eq!(cluster.pawlgate.json(&["resume", "--conversation", "c"]).as_array().unwrap().len(), 1);
+    assert_eq!(cluster.pawlgate.json(&["resume", "--conversation", "c"])["resumed"].as_array().unwrap().len(), 1);
     assert_eq!(other.code("refund", json!({"n": 3})).await, "ok");
     assert_eq!(upstream.arguments(), [json!({"n": 1}), json!({"n": 3})]);
     assert_eq!(cluster.pawlgate.export()[0]["outcome"]["status"], "ok");
@@ -140,11 +140,11 @@ async fn a_publish_names_the_nodes_that_did_not_take_it() {
     assert_contains(
         &text,
         &format!(
-            ":{} does not run it: upstream `shop`: there is no secret `shop`; set PAWLGATE_SECRET_SHOP",
+            ":{}: upstream `shop`: there is no secret `shop`; set PAWLGATE_SECRET_SHOP",
             cluster.enforcers[0].port
         ),
     );
-    assert_contains(&text, &format!(":{} does not run it: no answer within 3s", cluster.enforcers[1].port));
+    assert_contains(&text, &format!(":{}: no answer in time", cluster.enforcers[1].port));
     assert_eq!(agent.code("a", json!({})).await, "ok");
     assert!(
         cluster.pawlgate.json(&["nodes", "list"]).as_array().unwrap().iter().all(|node| node["applied_version"] == 1)
@@ -177,11 +177,11 @@ async fn every_call_is_recorded_once_through_outages_of_each_part() {
         &cluster.pawlgate.apply(&upstream.open_policy("mode: observe")).unwrap_err().to_string(),
         "the store cannot be reached",
     );
-    cluster.control.process.kill();
+    cluster.controls[0].process.kill();
     call_some(20).await;
     cluster.enforcers[0].process.restart().unwrap();
     cluster.postgres.restart().unwrap();
-    cluster.control.restart().unwrap();
+    cluster.controls[0].restart().unwrap();
     cluster.enforcers[0].wait_ready().unwrap();
     call_some(40).await;
     assert!(cluster.enforcers[0].process.terminate().unwrap().success());

@@ -26,10 +26,10 @@ async fn the_incident_is_stopped_until_an_operator_resumes_it() {
     assert_eq!(solo.agent("bob", "--conversation ticket").code("query", json!({})).await, "ok");
 
     for filter in [["--user", "bob"], ["--since", "2200-01-01"], ["--conversation", "other"]] {
-        assert_eq!(solo.pawlgate.json(&[["resume", "--stopped"], filter].concat()), json!([]));
+        assert_eq!(solo.pawlgate.json(&[["resume", "--stopped"], filter].concat())["resumed"], json!([]));
     }
     let resumed = solo.pawlgate.json(&["resume", "--stopped", "--since", "1h"]);
-    assert_eq!(resumed, json!([{"tenant": "acme", "user": "ann", "conversation": "ticket", "agent": null}]));
+    assert_eq!(resumed["resumed"], json!([{"tenant": "acme", "user": "ann", "conversation": "ticket", "agent": null}]));
     assert_eq!(agent.code("refund", json!({"order": 1})).await, "ok");
 }
 

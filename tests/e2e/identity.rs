@@ -1,101 +1,13 @@
 //! Outside issuers, and what upstreams are told of the caller.
 
-use std::sync::Arc;
-
-use aws_lc_rs::{
-    encoding::AsDer,
-    rand::SystemRandom,
-    signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, Ed25519KeyPair},
-};
-use axum::{Json, Router, http::StatusCode, routing::get};
-use base64::{Engine, engine::general_purpose::STANDARD};
-use jsonwebtoken::{
-    Algorithm, DecodingKey, EncodingKey, Header, Validation, get_current_timestamp,
-    jwk::{Jwk, JwkSet},
-};
-use parking_lot::Mutex;
+use jsonwebtoken::{Algorithm, DecodingKey, Validation, get_current_timestamp, jwk::JwkSet};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-struct Key {
-    header: Header,
-    key: EncodingKey,
-}
-
-impl Key {
-    fn new(algorithm: Algorithm, id: &str) -> Self {
-        let random = SystemRandom::new();
-        let key = match algorithm {
-            Algorithm::ES256 => EncodingKey::from_ec_der(
-                EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &random).unwrap().as_ref(),
-            ),
-            Algorithm::EdDSA => EncodingKey::from_ed_der(Ed25519KeyPair::generate_pkcs8v1(&random).unwrap().as_ref()),
-            Algorithm::HS256 => EncodingKey::from_secret(&[7; 32]).unwrap(),
-            _ => {
-                let der =
-                    aws_lc_rs::rsa::KeyPair::generate(aws_lc_rs::rsa::KeySize::Rsa2048).unwrap().as_der().unwrap();
-                let label = "PRIVATE KEY-----";
-                EncodingKey::from_rsa_pem(
-                    format!("-----BEGIN {label}\n{}\n-----END {label}", STANDARD.encode(der.as_ref())).as_bytes(),
-                )
-                .unwrap()
-            }
-        };
-        Self { header: Header { kid: Some(id.into()), ..Header::new(algorithm) }, key }
-    }
-
-    fn public(&self) -> Value {
-        let mut jwk = json!(Jwk::from_encoding_key(&self.key, self.header.alg).unwrap());
-        jwk["kid"] = json!(self.header.kid);
-        jwk
-    }
-}
-
-#[derive(Clone)]
-struct Issuer {
-    url: String,
-    /// `None` while it is down.
-    keys: Arc<Mutex<Option<Vec<Value>>>>,
-    fetches: Arc<Mutex<u32>>,
-}
-
-impl Issuer {
-    async fn start(keys: &[&Key]) -> Self {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let issuer = Self {
-            url: format!("http://{}", listener.local_addr().unwrap()),
-            keys: Arc::default(),
-            fetches: Arc::default(),
-        };
-        issuer.publish(keys);
-        let (discovery, served) =
-            (json!({"issuer": issuer.url, "jwks_uri": format!("{}/keys", issuer.url)}), issuer.clone());
-        let keys = async move || {
-            *served.fetches.lock() += 1;
-            served.keys.lock().as_ref().map(|keys| Json(json!({"keys": keys}))).ok_or(StatusCode::SERVICE_UNAVAILABLE)
-        };
-        let router =
-            Router::new().route("/.well-known/openid-configuration", get(Json(discovery))).route("/keys", get(keys));
-        tokio::spawn(axum::serve(listener, router).into_future());
-        issuer
-    }
-
-    fn publish(&self, keys: &[&Key]) {
-        *self.keys.lock() = Some(keys.iter().map(|key| key.public()).chain([json!({"kty": "future"})]).collect());
-    }
-
-    /// A good token but for `changes`, in which null takes a claim away.
-    fn token(&self, key: &Key, changes: Value) -> String {
-        let mut claims = json!({"iss": self.url, "aud": "gate", "exp": get_current_timestamp() + 600, "sub": "ann", "org": "acme", "jti": fastrand::u64(..)});
-        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        jsonwebtoken::encode(&key.header, &claims, &key.key).unwrap()
-    }
-
-    fn policy(&self, jwks: &str) -> String {
-        format!(
-            "identity:
+fn policy(issuer: &Issuer, jwks: &str) -> String {
+    format!(
+        "identity:
   issuers: [{{url: '{}', audience: gate{jwks}}}]
   claims: {{tenant: org, roles: realm.roles}}
   service_accounts: ['svc-*']
@@ -103,9 +15,8 @@ impl Issuer {
   max_delegation_depth: 1
 tools: {{a: {{effect: read}}}}
 rules: [allow: {{roles: [support], when: caller.tenant == 'acme'}}]",
-            self.url
-        )
-    }
+        issuer.url
+    )
 }
 
 /// Why the token is turned away; empty if it is not.
@@ -120,7 +31,7 @@ async fn only_complete_live_tokens_of_a_listed_issuer_count() {
     let keys = [Algorithm::RS256, Algorithm::ES256, Algorithm::EdDSA, Algorithm::HS256]
         .map(|algorithm| Key::new(algorithm, &format!("{algorithm:?}")));
     let issuer = Issuer::start(&keys.each_ref()).await;
-    let solo = Solo::start(&issuer.policy(""));
+    let solo = Solo::start(&policy(&issuer, ""));
     for key in &keys[..3] {
         let agent = Agent::new(
             &solo.node,
@@ -165,7 +76,7 @@ async fn only_complete_live_tokens_of_a_listed_issuer_count() {
 async fn a_new_key_costs_one_fetch_and_an_outage_costs_no_key() {
     let [old, new] = ["old", "new"].map(|id| Key::new(Algorithm::ES256, id));
     let issuer = Issuer::start(&[&old]).await;
-    let policy = issuer.policy(&format!(", jwks_url: '{}/keys'", issuer.url));
+    let policy = policy(&issuer, &format!(", jwks_url: '{}/keys'", issuer.url));
     let solo = Solo::start(&policy);
     assert_eq!(rejection(&solo, &issuer.token(&old, json!({}))).await, "");
 

@@ -71,7 +71,7 @@ async fn both_ledgers_agree_and_never_overshoot() {
     for seed in 0..6 {
         let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (mut own, redis) =
-            (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, clock).unwrap()).await);
+            (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, &[], clock).unwrap()).await);
         let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key() };
         let mut admitted: Vec<(u64, u64)> = Vec::new();
         for index in 0..700 {

@@ -2,17 +2,23 @@
 #![expect(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
 
 mod audit;
+mod breakers;
 mod clients;
 mod cluster;
 mod commands;
 mod conversations;
 mod grpc;
+mod halts;
 mod identity;
 mod ledger_contract;
 mod ledger_faults;
 mod ledger_property;
 mod limits;
 mod mcp;
+mod operators;
 mod pins;
+mod raft;
+mod registry;
 mod store_contract;
 mod support;
+mod tls;

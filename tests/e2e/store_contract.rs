@@ -10,6 +10,7 @@ async fn contract(store: &Store) {
     versions_are_immutable_and_ordered(store).await;
     the_first_listing_is_the_pin(store).await;
     nodes_are_replaced_by_id(store).await;
+    changes_are_stored_once_and_read_newest_first(store).await;
     records_are_stored_once_and_joined(store).await;
 }
 
@@ -65,7 +66,20 @@ async fn nodes_are_replaced_by_id(store: &Store) {
     };
     store.save_node(&node(1)).await.unwrap();
     store.save_node(&node(2)).await.unwrap();
+    store.forget_nodes(5).await.unwrap();
     assert_eq!(store.nodes().await.unwrap(), [node(2)]);
+    store.forget_nodes(6).await.unwrap();
+    assert_eq!(store.nodes().await.unwrap(), []);
+}
+
+async fn changes_are_stored_once_and_read_newest_first(store: &Store) {
+    let change =
+        |at_us: i64| Change { id: at_us.to_string(), at_us, tenant: format!("t{}", at_us % 2), ..Change::default() };
+    for _ in 0..2 {
+        store.save_changes(&[1, 2, 3, 4, 5].map(change)).await.unwrap();
+    }
+    assert_eq!(store.changes("", 0, 2).await.unwrap(), [5, 4].map(change));
+    assert_eq!(store.changes("t1", 2, 9).await.unwrap(), [5, 3].map(change));
 }
 
 async fn records_are_stored_once_and_joined(store: &Store) {
@@ -110,12 +124,15 @@ async fn records_are_stored_once_and_joined(store: &Store) {
 #[tokio::test]
 async fn in_sqlite() {
     let folder = tempfile::tempdir().unwrap();
-    contract(&Store::sqlite(&folder.path().join("store")).await.unwrap()).await;
+    let store = Store::sqlite(&folder.path().join("store")).await.unwrap();
+    store.migrate().await.unwrap().unwrap();
+    contract(&store).await;
 }
 
 #[tokio::test]
 async fn in_postgres_that_several_nodes_open_at_once() {
     let postgres = crate::support::postgres();
-    let stores = join_all([(); 3].map(async |()| Store::postgres(&postgres.url).await.unwrap())).await;
-    contract(&stores[2]).await;
+    let store = Store::postgres(&postgres.url, &[]).unwrap();
+    join_all([(); 3].map(async |()| store.migrate().await.unwrap().unwrap())).await;
+    contract(&store).await;
 }

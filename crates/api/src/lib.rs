@@ -2,13 +2,17 @@
 
 mod bearer;
 
-#[expect(clippy::allow_attributes_without_reason, clippy::large_enum_variant, reason = "generated code")]
+#[expect(clippy::all, clippy::allow_attributes_without_reason, reason = "generated code")]
 mod generated {
     tonic::include_proto!("pawlgate.v1");
+    tonic::include_proto!("pawlgate.v1.serde");
 }
+mod openapi;
+mod scope;
 
 pub use bearer::{Bearer, bearer_token};
 pub use generated::*;
+pub use openapi::{json_path, openapi};
 
 /// The encoded file descriptors, for gRPC reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

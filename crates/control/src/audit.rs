@@ -3,7 +3,7 @@
 
 use std::{io, path::Path, sync::Arc, time::Duration};
 
-use api::{Decision, Outcome, Record, RecordBatch, SpooledBatch, record::Event};
+use api::{Change, Decision, Outcome, Record, RecordBatch, SpooledBatch, record::Event};
 use prost::Message;
 use spool::{Position, Room, Spool};
 use tokio::{
@@ -19,7 +19,7 @@ const BATCH_BYTES: usize = 4 << 20;
 const LINGER: Duration = Duration::from_millis(50);
 const RETRY: Duration = Duration::from_millis(500);
 /// How long an export, or a stop, waits for the records in hand to be stored.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Audit {
     spool: Arc<Spool>,
@@ -38,13 +38,28 @@ impl Audit {
         for RecordBatch { records, .. } in batches {
             let batch = SpooledBatch { node: node.into(), records };
             end = loop {
-                match self.spool.push(Room::Reserved, |buffer| batch.encode_raw(buffer)) {
+                match self.spool.push(Room::Ordinary, |buffer| batch.encode_raw(buffer)) {
                     Ok(end) => break end,
                     Err(spool::Full) => sleep(RETRY).await,
                 }
             };
         }
         self.spool.synced(end).await.map_err(|error| Status::unavailable(format!("it cannot write its spool: {error}")))
+    }
+
+    /// Records who changed what. It never fails or waits: a halt must not depend on it.
+    pub(crate) fn note(&self, by: &str, action: &str, detail: String, tenant: &str) {
+        tracing::info!(by = ?by, detail = ?detail, "{action}");
+        let (id, at_us) = (uuid::Uuid::now_v7().to_string(), crate::now_us());
+        let change = Change { id, at_us, by: by.into(), action: action.into(), detail, tenant: tenant.into() };
+        let batch = SpooledBatch {
+            node: String::new(),
+            records: vec![Record { event: Some(Event::Change(change)) }.encode_to_vec().into()],
+        };
+        let pushed = self.spool.push(Room::Reserved, |buffer| batch.encode_raw(buffer)).map_err(io::Error::other);
+        if let Err(error) = pushed.and_then(|end| self.spool.write(end)) {
+            tracing::error!(%error, "that change is in this log only");
+        }
     }
 
     /// Waits a little for all that was taken so far to be in the store. Returns whether it is.
@@ -79,6 +94,7 @@ impl Audit {
     async fn store_some(&self, store: &Store, from: Position) -> anyhow::Result<()> {
         let read = self.spool.read(from, BATCH_BYTES)?;
         let (mut decisions, mut outcomes): (Vec<(Arc<str>, Decision)>, Vec<Outcome>) = Default::default();
+        let mut changes = Vec::new();
         for batch in read.records {
             let SpooledBatch { node, records } = SpooledBatch::decode(batch)?;
             let node: Arc<str> = node.into();
@@ -86,11 +102,13 @@ impl Audit {
                 match Record::decode(record).map(|record| record.event) {
                     Ok(Some(Event::Decision(decision))) => decisions.push((Arc::clone(&node), decision)),
                     Ok(Some(Event::Outcome(outcome))) => outcomes.push(outcome),
+                    Ok(Some(Event::Change(change))) if node.is_empty() => changes.push(change),
                     _ => tracing::error!(node = ?node, "passed over a record that cannot be read"),
                 }
             }
         }
         store.save_records(&decisions, &outcomes).await?;
+        store.save_changes(&changes).await?;
         self.spool.acknowledge(read.end)?;
         self.stored.send_replace(read.end);
         Ok(())

@@ -1,21 +1,23 @@
-//! The tokens that the control plane itself accepts. All are sealed under the root secret, so they
-//! can be checked with the store down.
+//! The tokens that are sealed under the root secret, and so can be checked with the store down.
 
 use api::bearer_token;
 use identity::{Root, Sealed, unix_seconds};
 use serde::{Deserialize, Serialize};
-use tonic::{Request, Status};
+use tonic::{Status, metadata::MetadataMap};
 
-/// A connected node gets a new credential long before this; one that is away for longer must join again.
-const NODE_SECONDS: u64 = 30 * 86_400;
+/// The id of the join token of `run`'s own enforcer.
+pub const OWN_JOIN_TOKEN: &str = "run";
 
+/// The first admin, and the way back in when all other tokens are lost.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Admin {
     pub(crate) name: String,
+    pub(crate) issued_ms: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Join {
+    pub(crate) id: String,
     pub(crate) policy: String,
     expires: u64,
 }
@@ -24,7 +26,8 @@ pub(crate) struct Join {
 pub(crate) struct Node {
     pub(crate) id: String,
     pub(crate) policy: String,
-    expires: u64,
+    pub(crate) join_token_id: String,
+    pub(crate) expires: u64,
 }
 
 pub(crate) trait Credential: Sealed {
@@ -36,14 +39,6 @@ pub(crate) trait Credential: Sealed {
 
 impl Sealed for Admin {
     const KIND: &str = "admin";
-}
-
-impl Credential for Admin {
-    const WANTED: &str = "an admin token of this control plane; `pawlgate control admin-token` makes one";
-
-    fn expires(&self) -> u64 {
-        u64::MAX
-    }
 }
 
 impl Sealed for Join {
@@ -72,20 +67,16 @@ impl Credential for Node {
 
 /// An admin token whose changes are recorded under `name`.
 pub fn admin_token(root: &Root, name: &str) -> String {
-    root.seal(&Admin { name: name.into() })
+    root.seal(&Admin { name: name.into(), issued_ms: crate::now_ms() })
 }
 
 /// Lets any number of enforcers join `policy` until `expires`, in seconds since the Unix epoch.
-pub fn join_token(root: &Root, policy: &str, expires: u64) -> String {
-    root.seal(&Join { policy: policy.into(), expires })
+pub fn join_token(root: &Root, id: &str, policy: &str, expires: u64) -> String {
+    root.seal(&Join { id: id.into(), policy: policy.into(), expires })
 }
 
-pub(crate) fn node_credential(root: &Root, id: &str, policy: &str) -> String {
-    root.seal(&Node { id: id.into(), policy: policy.into(), expires: unix_seconds() + NODE_SECONDS })
-}
-
-pub(crate) fn authenticate<C: Credential, T>(root: &Root, request: &Request<T>) -> Result<C, Status> {
-    let token = request.metadata().get("authorization").map(|value| bearer_token(value.as_bytes()));
+pub(crate) fn authenticate<C: Credential>(root: &Root, metadata: &MetadataMap) -> Result<C, Status> {
+    let token = metadata.get("authorization").map(|value| bearer_token(value.as_bytes()));
     match token.and_then(|token| root.open::<C>(token)) {
         Some(credential) if unix_seconds() < credential.expires() => Ok(credential),
         Some(_) => Err(Status::unauthenticated(format!("the token has expired, and this needs {}", C::WANTED))),

@@ -5,12 +5,12 @@ use std::{
     time::Duration,
 };
 
-use api::{Ack, Command, CommandResult, Hello, Laggard, Node, command};
+use api::{Ack, Command, CommandResult, Laggard, Node, Reach, command};
 use foldhash::HashMap;
 use futures_util::future::join_all;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::timeout,
+    time::{Instant, timeout, timeout_at},
 };
 use tonic::Status;
 
@@ -23,9 +23,10 @@ struct Member {
     /// Tells this stream from an earlier one of the same node.
     stream: u64,
     node: Node,
-    shared_ledger: bool,
     /// The version that `node.nack` is about.
     refused_version: u64,
+    /// The serial of the guards in force.
+    guards: u64,
     /// Dropping it ends the stream.
     orders: mpsc::Sender<Order>,
 }
@@ -45,134 +46,142 @@ pub(crate) struct Seat {
 }
 
 impl Fleet {
-    pub(crate) fn seat(&self, id: &str, policy: &str, hello: Hello) -> Result<Seat, Status> {
-        let Hello { name, software, applied_version, shared_ledger } = hello;
-        let (stream, (sender, orders)) = (self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(16));
-        let node = Node {
-            id: id.into(),
-            name,
-            policy: policy.into(),
-            software,
-            live: true,
-            applied_version,
-            ..Node::default()
-        };
-        let mut rival = None;
-        self.members.send_if_modified(|members| {
-            let mut others = members.values().filter(|other| other.node.policy == policy && other.node.id != id);
-            rival = others.find(|other| !(shared_ledger && other.shared_ledger)).map(|other| other.node.name.clone());
-            if rival.is_none() {
-                members.insert(id.into(), Member { stream, node, shared_ledger, refused_version: 0, orders: sender });
+    /// `elsewhere` are nodes that other control nodes hold.
+    pub(crate) fn seat(&self, node: Node, elsewhere: &[Node]) -> Result<Seat, Status> {
+        let (id, stream, (sender, orders)) =
+            (node.id.clone(), self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(16));
+        let mut seated = Ok(());
+        self.members.send_modify(|members| {
+            let mut others = members.values().map(|member| &member.node).chain(elsewhere);
+            match others.find(|other| other.policy == node.policy && other.id != id && !(node.shared_ledger && other.shared_ledger)) {
+                Some(Node { name, policy, .. }) => {
+                    seated = Err(format!("this node and `{name}` would count the limits of `{policy}` apart, and so admit too much; give both --redis"));
+                }
+                None => _ = members.insert(id.clone(), Member { stream, node, refused_version: 0, guards: 0, orders: sender }),
             }
-            rival.is_none()
         });
-        match rival {
-            None => Ok(Seat { id: id.into(), stream, orders, members: self.members.clone() }),
-            Some(rival) => Err(Status::failed_precondition(format!(
-                "this node and `{rival}` would count the limits of `{policy}` apart, and so admit too much; give both --redis"
-            ))),
-        }
+        seated.map(|()| Seat { id, stream, orders, members: self.members.clone() }).map_err(Status::failed_precondition)
     }
 
     pub(crate) fn nodes(&self) -> Vec<Node> {
-        self.members.borrow().values().map(|member| Node { last_seen_us: now_us(), ..member.node.clone() }).collect()
+        self.members.borrow().values().map(Member::seen_now).collect()
     }
 
-    /// Waits until every live node of `policy` has taken or refused `version`. Returns those that
-    /// run it, and the others.
-    pub(crate) async fn await_version(
-        &self,
-        policy: &str,
-        version: u64,
-        wait: Duration,
-    ) -> (Vec<String>, Vec<Laggard>) {
-        let has_answered = |member: &Member| {
-            member.node.policy != policy || member.node.applied_version.max(member.refused_version) >= version
-        };
-        timeout(wait, self.members.subscribe().wait_for(|members| members.values().all(has_answered))).await.ok();
-        let (mut acknowledged, mut laggards) = (Vec::new(), Vec::new());
-        for Member { node, refused_version, .. } in
-            self.members.borrow().values().filter(|member| member.node.policy == policy)
-        {
-            if node.applied_version >= version {
-                acknowledged.push(node.name.clone());
-            } else {
-                let reason =
-                    if *refused_version >= version { node.nack.clone() } else { format!("no answer within {wait:?}") };
-                laggards.push(Laggard { node: node.name.clone(), reason });
-            }
-        }
-        (acknowledged, laggards)
+    /// Waits until every live node of `policy` has taken or refused `version`.
+    pub(crate) async fn await_version(&self, policy: &str, version: u64, deadline: Instant) -> Reach {
+        self.await_answers(policy, deadline, |member| match () {
+            () if member.node.applied_version >= version => Some(Ok(())),
+            () => (member.refused_version >= version).then(|| Err(member.node.nack.clone())),
+        })
+        .await
     }
 
-    /// Gives `command` to the live nodes of `policy`, or of all, at once.
-    pub(crate) async fn command_all(&self, policy: Option<&str>, command: &command::Command, wait: Duration) {
-        join_all(self.addressees(policy).into_iter().map(|orders| self.command(orders, command.clone(), wait))).await;
+    /// Waits until every live node of `policy`, or of all if that is empty, has the guards of `serial`.
+    pub(crate) async fn await_guards(&self, policy: &str, serial: u64, deadline: Instant) -> Reach {
+        self.await_answers(policy, deadline, |member| (member.guards >= serial).then_some(Ok(()))).await
     }
 
-    /// Gives `command` to one live node of `policy` after another, until one carries it out.
-    pub(crate) async fn command_any(
+    /// Gives `command` to all live nodes at once.
+    pub(crate) async fn command_all(&self, command: &command::Command, wait: Duration) {
+        join_all(self.addressees("").into_values().flatten().map(|orders| self.command(orders, command.clone(), wait)))
+            .await;
+    }
+
+    /// For `policy`, or for each if that is empty, gives `command` to one node after another until one carries it out.
+    pub(crate) async fn command_each_policy(
         &self,
         policy: &str,
         command: &command::Command,
         wait: Duration,
-    ) -> Result<CommandResult, Status> {
-        let mut error = format!("no enforcer of `{policy}` is connected");
-        for orders in self.addressees(Some(policy)) {
-            match self.command(orders, command.clone(), wait).await {
-                Some(result) if result.error.is_empty() => return Ok(result),
-                failed => error = failed.map_or_else(|| "the enforcer did not answer".into(), |result| result.error),
+    ) -> Vec<CommandResult> {
+        let until_done = |nodes: Vec<_>| async move {
+            let mut result = CommandResult::default();
+            for orders in nodes.into_iter().take(3) {
+                result = self.command(orders, command.clone(), wait / 3).await;
+                if result.error.is_empty() {
+                    break;
+                }
             }
-        }
-        Err(Status::unavailable(error))
+            result
+        };
+        join_all(self.addressees(policy).into_values().map(until_done)).await
     }
 
     pub(crate) fn dismiss_all(&self) {
         self.members.send_modify(HashMap::clear);
     }
 
-    fn addressees(&self, policy: Option<&str>) -> Vec<mpsc::Sender<Order>> {
-        let members = self.members.borrow();
-        members
-            .values()
-            .filter(|member| policy.is_none_or(|policy| member.node.policy == policy))
-            .map(|member| member.orders.clone())
-            .collect()
+    async fn await_answers(
+        &self,
+        policy: &str,
+        deadline: Instant,
+        answer: impl Fn(&Member) -> Option<Result<(), String>>,
+    ) -> Reach {
+        let has_answered = |member: &Member| !member.follows(policy) || answer(member).is_some();
+        timeout_at(deadline, self.members.subscribe().wait_for(|members| members.values().all(has_answered)))
+            .await
+            .ok();
+        let mut reach = Reach::default();
+        for member in self.members.borrow().values().filter(|member| member.follows(policy)) {
+            match answer(member).unwrap_or_else(|| Err("no answer in time".into())) {
+                Ok(()) => reach.acknowledged.push(member.node.name.clone()),
+                Err(reason) => reach.unacknowledged.push(Laggard { node: member.node.name.clone(), reason }),
+            }
+        }
+        reach
     }
 
-    async fn command(
-        &self,
-        orders: mpsc::Sender<Order>,
-        command: command::Command,
-        wait: Duration,
-    ) -> Option<CommandResult> {
+    /// Under each policy's name.
+    fn addressees(&self, policy: &str) -> HashMap<String, Vec<mpsc::Sender<Order>>> {
+        let mut addressees = HashMap::<_, Vec<_>>::default();
+        for member in self.members.borrow().values().filter(|member| member.follows(policy)) {
+            addressees.entry(member.node.policy.clone()).or_default().push(member.orders.clone());
+        }
+        addressees
+    }
+
+    async fn command(&self, orders: mpsc::Sender<Order>, command: command::Command, wait: Duration) -> CommandResult {
         let (sender, result) = oneshot::channel();
         orders
             .try_send((Command { id: self.serial.fetch_add(1, Ordering::Relaxed), command: Some(command) }, sender))
-            .ok()?;
+            .ok();
         drop(orders);
-        timeout(wait, result).await.ok()?.ok()
+        let silent = || CommandResult { error: "the enforcer did not answer".into(), ..CommandResult::default() };
+        timeout(wait, result).await.ok().and_then(Result::ok).unwrap_or_else(silent)
+    }
+}
+
+impl Member {
+    fn follows(&self, policy: &str) -> bool {
+        policy.is_empty() || self.node.policy == policy
+    }
+
+    fn seen_now(&self) -> Node {
+        Node { last_seen_us: now_us(), ..self.node.clone() }
     }
 }
 
 impl Seat {
     pub(crate) fn answered(&self, Ack { version, nack }: Ack) {
-        self.members.send_modify(|members| {
-            if let Some(member) = members.get_mut(&self.id).filter(|member| member.stream == self.stream) {
-                *(if nack.is_empty() { &mut member.node.applied_version } else { &mut member.refused_version }) =
-                    version;
-                member.node.nack = nack;
-            }
+        self.change(|member| {
+            *(if nack.is_empty() { &mut member.node.applied_version } else { &mut member.refused_version }) = version;
+            member.node.nack = nack;
         });
+    }
+
+    pub(crate) fn applied_guards(&self, serial: u64) {
+        self.change(|member| member.guards = member.guards.max(serial));
     }
 
     /// `None` once another stream of the node has taken the seat.
     pub(crate) fn node(&self) -> Option<Node> {
-        let members = self.members.borrow();
-        members
-            .get(&self.id)
-            .filter(|member| member.stream == self.stream)
-            .map(|member| Node { last_seen_us: now_us(), ..member.node.clone() })
+        self.members.borrow().get(&self.id).filter(|member| member.stream == self.stream).map(Member::seen_now)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Member)) {
+        self.members.send_modify(|members| {
+            _ = members.get_mut(&self.id).filter(|member| member.stream == self.stream).map(change)
+        });
     }
 }
 

@@ -1,55 +1,100 @@
-//! The control plane: policy versions, pins, the registry of enforcers, and the audit store.
+//! The control plane: policy versions, pins, the registry of enforcers and the audit store in SQL,
+//! and halts, breakers and credentials in a Raft group.
 
 mod admin;
 mod audit;
+mod breakers;
+mod cluster;
 mod credentials;
 mod fleet;
+mod halts;
 mod nodes;
+mod operators;
+mod peers;
 mod policies;
 mod published;
+mod raft;
+mod routes;
+mod state;
 pub mod store;
+mod stream;
+mod views;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use api::{admin_service_server::AdminServiceServer, node_service_server::NodeServiceServer};
 use audit::Audit;
-use axum::{Router, routing::get};
-pub use credentials::{admin_token, join_token};
+use breakers::Breakers;
+pub use credentials::{OWN_JOIN_TOKEN, admin_token, join_token};
 use fleet::Fleet;
-use http::StatusCode;
 use identity::Root;
+use operators::Login;
+pub use operators::{Oidc, ROLES};
+pub use peers::Dial;
+use peers::Peers;
 use published::Publications;
+use raft::Group;
 use store::Store;
-use tonic::{Status, service::Routes};
+use tonic::Status;
+use views::Views;
 
 pub struct Config {
     pub store: Store,
     pub root: Root,
     pub data: PathBuf,
+    /// Where other control nodes reach this one.
+    pub url: String,
+    /// The nodes with which to found the cluster, or whose cluster to join. It may hold this one.
+    pub peers: Vec<String>,
+    pub dial: Dial,
+    pub oidc: Option<Oidc>,
+    pub settings: Settings,
+}
+
+pub struct Settings {
     pub max_policy_bytes: usize,
     pub spool_bytes: u64,
+    /// An enforcer that has been away for this long is forgotten, and must join again.
+    pub forget_nodes_after: Duration,
+    /// In entries of the Raft log.
+    pub snapshot_every: u64,
 }
 
 pub struct Control {
     store: Store,
-    root: Root,
-    max_policy_bytes: usize,
+    root: Arc<Root>,
+    settings: Settings,
+    founders: Vec<String>,
+    login: Option<Login>,
+    group: Group,
+    views: Views,
+    breakers: Breakers,
     publications: Publications,
     fleet: Fleet,
     audit: Audit,
 }
 
 impl Control {
-    pub fn open(config: Config) -> anyhow::Result<Arc<Self>> {
-        let Config { store, root, data, max_policy_bytes, spool_bytes } = config;
-        let audit = Audit::open(&data.join("spool"), spool_bytes).context("cannot open the audit spool")?;
+    pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
+        let Config { store, root, data, url, peers: founders, dial, oidc, settings } = config;
+        founders.iter().try_for_each(|url| dial(url).map(drop))?;
+        let audit = Audit::open(&data.join("spool"), settings.spool_bytes).context("cannot open the audit spool")?;
+        let root = Arc::new(root);
+        let group =
+            Group::open(&data, url, Arc::new(Peers::new(Arc::clone(&root), dial)), settings.snapshot_every).await?;
+        let views = Views::new(group.current(), group.disk.get(halts::PROVISIONAL)?.unwrap_or_default());
+        let (login, (breakers, publications, fleet)) = (oidc.map(Login::new), Default::default());
         Ok(Arc::new(Self {
             store,
             root,
-            max_policy_bytes,
-            publications: Publications::default(),
-            fleet: Fleet::default(),
+            settings,
+            founders,
+            login,
+            group,
+            views,
+            breakers,
+            publications,
+            fleet,
             audit,
         }))
     }
@@ -58,32 +103,55 @@ impl Control {
         &self.store
     }
 
-    /// The background work. Never returns.
-    pub async fn run(&self) {
-        tokio::join!(self.audit.store_forever(&self.store), self.publications.poll_forever(&self.store));
+    /// Whether this node has ever been part of a cluster. Without that it knows no halts and no keys.
+    pub fn has_state(&self) -> bool {
+        self.views.current().state.group != 0
     }
 
-    pub fn router(self: &Arc<Self>) -> Router {
-        let admin = AdminServiceServer::new(admin::Service(Arc::clone(self)))
-            .max_decoding_message_size(api::MAX_CONTROL_MESSAGE);
-        let nodes = NodeServiceServer::new(nodes::Service(Arc::clone(self)))
-            .max_decoding_message_size(api::MAX_CONTROL_MESSAGE);
-        let control = Arc::clone(self);
-        let ready = async move || match control.store.policies().await {
-            Ok(_) => (StatusCode::OK, "ready\n"),
-            Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "the store does not answer\n"),
+    /// The background work. Returns only if the node cannot go on.
+    pub async fn run(&self) -> anyhow::Error {
+        let on_store = async {
+            self.store.migrated().await?;
+            tokio::join!(
+                self.audit.store_forever(&self.store),
+                self.publications.poll_forever(&self.store),
+                self.keep_registry_forever()
+            );
+            anyhow::Ok(())
         };
-        Routes::new(admin)
-            .add_service(nodes)
-            .into_axum_router()
-            .route("/healthz", get(async || "ok\n"))
-            .route("/readyz", get(ready))
+        let in_group = async {
+            let leading = async {
+                tokio::join!(self.lead_forever(), self.report_to_leader_forever(), self.commit_provisional_forever())
+            };
+            tokio::join!(self.group.join(&self.founders), self.follow_state(), leading)
+        };
+        tokio::select! {
+            Err(error) = on_store => error,
+            error = self.group.failure() => error,
+            _ = in_group => anyhow::anyhow!("the node's background work ended"),
+        }
     }
 
     /// Ends the enforcers' streams, and gives the records in hand a moment to reach the store.
     pub async fn stop(&self) {
         self.fleet.dismiss_all();
         self.audit.stored().await;
+    }
+
+    async fn follow_state(&self) {
+        let mut state = self.group.state.clone();
+        state.mark_changed();
+        while state.changed().await.is_ok() {
+            self.views.set_state(Arc::clone(&state.borrow_and_update()));
+        }
+    }
+
+    /// Waits a moment for a cluster that is being founded.
+    async fn require_state(&self) -> Result<(), Status> {
+        let founded = tokio::time::timeout(Duration::from_secs(1), self.views.serial_at(1)).await;
+        founded.map(drop).map_err(|_| {
+            Status::unavailable("this control node is not part of a cluster yet; its log says what it waits for")
+        })
     }
 }
 
@@ -93,4 +161,8 @@ fn store_failed(error: sqlx::Error) -> Status {
 
 fn now_us() -> i64 {
     chrono::Utc::now().timestamp_micros()
+}
+
+fn now_ms() -> u64 {
+    now_us().unsigned_abs() / 1000
 }

@@ -1,14 +1,15 @@
 //! Publishing. Versions only grow, and the store's key on (policy, version) orders racing publishers.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use api::{ApplyPolicyRequest, ChangedTools, RollbackPolicyRequest, Rollout, Version};
 use policy::{Catalog, Listing, Policy};
 use tonic::{Code, Status};
 
-use crate::{Control, now_us, store_failed};
+use crate::{Control, cluster::Job, now_us, store_failed};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(5);
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 enum Content {
     New(Arc<str>),
@@ -21,8 +22,8 @@ impl Control {
     /// Checks a policy, publishes it, and waits for the live enforcers.
     pub async fn apply(&self, author: &str, request: ApplyPolicyRequest) -> Result<Rollout, Status> {
         let ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms } = request;
-        if source.len() > self.max_policy_bytes {
-            let limit = self.max_policy_bytes;
+        if source.len() > self.settings.max_policy_bytes {
+            let limit = self.settings.max_policy_bytes;
             return Err(Status::invalid_argument(format!(
                 "the policy has {} bytes, and --max-policy-size is {limit}",
                 source.len()
@@ -30,7 +31,17 @@ impl Control {
         }
         let (source, file) = (Arc::<str>::from(source), if file_name.is_empty() { "policy" } else { &file_name });
         // The name, which says whose pins to check against, is in the text.
-        let policy = check(&source, file, None).await?;
+        let Policy { name: policy, identity, .. } = check(&source, file, None).await?;
+        if let Some(operators) = self.login.as_ref().map(|login| &login.oidc.issuer)
+            && identity
+                .trust
+                .issuers
+                .iter()
+                .any(|agents| operators.is(&agents.url) && agents.audience == operators.audience)
+        {
+            let message = "agents and operators cannot share an issuer and an audience, or one's token would pass for the other's";
+            return Err(Status::invalid_argument(message));
+        }
         self.check_against_pins(&policy, &source, file).await?;
         let draft = Version { policy, author: author.into(), message, ..Version::default() };
         self.publish(draft, expected_version, wait_ms, Content::New(source)).await
@@ -92,6 +103,35 @@ impl Control {
         }
     }
 
+    /// [`Self::policy_named`] for what must work with the store down: the enforcers' own word goes first.
+    pub(crate) async fn live_policy_named(&self, name: String) -> Result<String, Status> {
+        let live: BTreeSet<_> =
+            self.everywhere(Job::Describe).await.nodes.into_iter().map(|node| node.policy).collect();
+        if live.contains(&name) {
+            return Ok(name);
+        }
+        match (self.policy_named(name.clone()).await, live.first()) {
+            (Err(down), Some(only)) if down.code() == Code::Unavailable && name.is_empty() && live.len() == 1 => {
+                Ok(only.clone())
+            }
+            (named, _) => named,
+        }
+    }
+
+    /// Whether `policy`, or any if that is empty, has a tool that `name` matches. `None` if this node holds no such policy.
+    pub(crate) async fn knows_tool(&self, policy: &str, name: &str) -> Option<bool> {
+        let (sources, name) = (self.publications.latest(policy), name.to_owned());
+        let has_tool = move |policy: Policy| policy.tools().iter().any(|tool| policy::globs_overlap(&name, &tool.name));
+        let search =
+            move || sources.iter().filter_map(|text| Policy::compile(&text.source, None).ok()).map(has_tool).max();
+        tokio::task::spawn_blocking(search).await.ok()?
+    }
+
+    /// Has every control node read the policy and its pins again now, and not only at its next poll.
+    pub(crate) async fn refresh_everywhere(&self, policy: &str) {
+        self.everywhere(Job::AwaitVersion { policy: policy.into(), version: 0, wait: Duration::from_secs(1) }).await;
+    }
+
     pub(crate) async fn accept_tools(&self, policy: &str, dry_run: bool) -> sqlx::Result<Vec<ChangedTools>> {
         let mut changes = self.store.pins(policy).await?;
         changes.retain(|pin| pin.listed != pin.pinned);
@@ -99,7 +139,7 @@ impl Control {
             for change in &changes {
                 self.store.pin(policy, &change.upstream, &change.listed).await?;
             }
-            self.publications.refresh(&self.store, policy).await?;
+            self.refresh_everywhere(policy).await;
             self.log_recheck(policy).await;
         }
         Ok(changes)
@@ -139,26 +179,21 @@ impl Control {
             }
             (draft.version, draft.restores, draft.created_at_us) = (latest + 1, restores, now_us());
             if self.store.add_version(&draft, &source).await.map_err(store_failed)? {
-                tracing::info!(author = ?draft.author, "published version {} of the policy `{}`", draft.version, draft.policy);
+                let action = if restores == 0 { "policy apply" } else { "policy rollback" };
+                self.audit.note(&draft.author, action, format!("version {} of `{}`", draft.version, draft.policy), "");
                 break false;
             }
         };
         let Version { policy, version, .. } = draft;
-        // If this fails the poll catches up, and the nodes are named as not having answered.
-        self.publications.refresh(&self.store, &policy).await.ok();
-        let wait = if wait_ms == 0 { DEFAULT_WAIT } else { Duration::from_millis(wait_ms) };
-        let (mut acknowledged, mut unacknowledged) = self.fleet.await_version(&policy, version, wait).await;
-        acknowledged.sort();
-        unacknowledged.sort_by(|a, b| a.node.cmp(&b.node));
-        Ok(Rollout { policy, version, unchanged, acknowledged, unacknowledged })
+        let wait = if wait_ms == 0 { DEFAULT_WAIT } else { Duration::from_millis(wait_ms).min(LONGEST_WAIT) };
+        let reach = self.everywhere(Job::AwaitVersion { policy: policy.clone(), version, wait }).await.reach;
+        Ok(Rollout { policy, version, unchanged, reach: Some(reach) })
     }
 }
 
-/// Returns the policy's name.
-async fn check(source: &Arc<str>, file: &str, catalog: Option<Catalog>) -> Result<String, Status> {
+async fn check(source: &Arc<str>, file: &str, catalog: Option<Catalog>) -> Result<Policy, Status> {
     let text = Arc::clone(source);
-    let compiled =
-        tokio::task::spawn_blocking(move || Policy::compile(&text, catalog.as_ref()).map(|policy| policy.name)).await;
+    let compiled = tokio::task::spawn_blocking(move || Policy::compile(&text, catalog.as_ref())).await;
     compiled.map_err(|error| Status::internal(error.to_string()))?.map_err(|faults| {
         // The message travels in a header, whose size clients limit.
         Status::invalid_argument(format!("{:.2500}", faults.render(file, source)))

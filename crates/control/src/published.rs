@@ -1,4 +1,4 @@
-//! The latest version and the pins of each policy that has enforcers, as they were last read from
+//! The latest version and the pins of each policy, as they were last read from
 //! the store. Streams follow this, so an enforcer can connect while the store is down.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -54,13 +54,20 @@ impl Publications {
         Ok(())
     }
 
+    /// The latest version of `policy`, or of each if that is empty.
+    pub(crate) fn latest(&self, policy: &str) -> Vec<Arc<PolicyText>> {
+        let all = self.0.lock();
+        let named = all.iter().filter(|(name, _)| policy.is_empty() || *name == policy);
+        named.filter_map(|(_, publication)| publication.current.borrow().policy.clone()).collect()
+    }
+
+    /// Of every policy, and not only of those with enforcers here: others may move here while the store is down.
     pub(crate) async fn poll_forever(&self, store: &Store) {
         loop {
-            tokio::time::sleep(POLL_EVERY).await;
-            let policies: Vec<_> = self.0.lock().keys().cloned().collect();
-            for policy in policies {
+            for policy in store.policies().await.unwrap_or_default() {
                 self.refresh(store, &policy).await.ok();
             }
+            tokio::time::sleep(POLL_EVERY).await;
         }
     }
 

@@ -35,6 +35,8 @@ pub struct Config {
     /// Without it the ledger is in this process.
     pub redis: Option<String>,
     pub secrets: Option<PathBuf>,
+    /// Certificates in PEM, to trust for upstreams, issuers and Redis.
+    pub extra_roots: Vec<u8>,
     pub max_request_bytes: usize,
     pub max_result_bytes: usize,
     pub max_json_depth: usize,
@@ -60,7 +62,7 @@ impl Enforcer {
         let spool =
             Spool::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
         let ledger = match &config.redis {
-            Some(url) => Ledger::redis(url, None)?,
+            Some(url) => Ledger::redis(url, &config.extra_roots, None)?,
             None => Ledger::local(Some(&config.data.join("ledger")), None).context("cannot open the ledger")?,
         };
         if let Err(error @ ledger::Error::Unsuitable(_)) = ledger.check().await {
@@ -69,7 +71,11 @@ impl Enforcer {
         let records = Arc::new(Spooled::new(Arc::clone(&spool), config.spool_bytes));
         let gateway = Arc::new(Gateway {
             engine: Engine::new(ledger, records.clone(), config.max_json_depth),
-            active: Active::new(Outbound::new(Secrets::new(config.secrets.clone()), config.max_result_bytes)?),
+            active: Active::new(Outbound::new(
+                Secrets::new(config.secrets.clone()),
+                config.max_result_bytes,
+                config.extra_roots.clone(),
+            )?),
             max_request_bytes: config.max_request_bytes,
             max_json_depth: config.max_json_depth,
         });

@@ -5,7 +5,15 @@ use std::sync::Arc;
 use ledger::{Digest, Digester, Key, Ledger, Op, Reason, Refused, Span, Step, Turn, Verdict};
 use policy::{Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
 
-use crate::{Code, Refusal, canonical, case::Case, conversation::step_id, permit::Settlement, refusal::spoken};
+use crate::{
+    Code, Engine, Refusal,
+    breakers::{self, Passage},
+    canonical,
+    case::Case,
+    conversation::step_id,
+    permit::Settlement,
+    refusal::spoken,
+};
 
 /// The rule of a refusal that met a stop and did not cause it.
 pub(crate) const ALREADY_STOPPED: &str = "conversation";
@@ -13,7 +21,7 @@ pub(crate) const ALREADY_STOPPED: &str = "conversation";
 const SHORT_WAIT_MS: u64 = 61_000;
 
 pub(crate) struct Admission<'a> {
-    /// The conversation's turn, then one operation for each of `limits`.
+    /// The conversation's turn, then one operation for each of `limits`, then any for a breaker's probe.
     step: Arc<Step>,
     limits: Vec<&'a Limit>,
     policy: &'a Policy,
@@ -29,7 +37,7 @@ pub(crate) struct Admitted {
 }
 
 impl<'a> Admission<'a> {
-    pub(crate) fn plan(case: &Case<'a>, tool: &'a Tool) -> Result<Self, Refusal> {
+    pub(crate) fn plan(case: &Case<'a>, tool: &'a Tool, passage: Passage) -> Result<Self, Refusal> {
         let (policy, name) = (&*case.revision.policy, case.call.tool);
         let turn = turn(case, tool);
         let provides = policy.conversation.required.get(name).into_iter().flatten();
@@ -41,7 +49,7 @@ impl<'a> Admission<'a> {
                 .collect(),
             was_failing: false,
             max_failures: (!tool.poll).then_some(policy.conversation.failures),
-            cool_down_ms: policy.conversation.cool_down.as_millis() as u64,
+            passage,
         };
         let (mut ops, mut limits) = (Vec::with_capacity(4), Vec::new());
         ops.push((case.conversation.key, Op::Turn(turn)));
@@ -59,11 +67,19 @@ impl<'a> Admission<'a> {
                 limits.push(limit);
             }
         }
+        ops.extend(passage.probe_ops(case));
         Ok(Self { step: Arc::new(Step { id: step_id(case.id, "admit"), ops }), limits, policy, tool, name, settlement })
     }
 
-    pub(crate) async fn apply(self, ledger: &Ledger) -> Result<Admitted, Refusal> {
-        let readings = self.read(ledger.apply(&self.step).await)?;
+    pub(crate) async fn apply(self, engine: &Engine) -> Result<Admitted, Refusal> {
+        let verdict = engine.ledger.apply(&self.step).await;
+        // One call that is too large by itself is no surge, and must not let its caller pause the tool for all.
+        if let Ok(Verdict::Refused(Refused { op, reason: Reason::Wait(_) })) = verdict
+            && let Some(limit) = self.limit(op).filter(|limit| limit.on_exceed == OnExceed::OpenBreaker)
+        {
+            engine.breakers.trip(self.name, self.settlement.passage, &limit.name);
+        }
+        let readings = self.read(verdict)?;
         let charges = self.limits.iter().zip(self.step.ops.iter().zip(&readings).skip(1));
         let alerts = charges.filter_map(|(limit, ((_, op), &reading))| alert(limit, op, reading)).collect();
         let settlement = Settlement { was_failing: readings.first() != Some(&0), ..self.settlement };
@@ -144,9 +160,14 @@ impl<'a> Admission<'a> {
         }
     }
 
+    fn limit(&self, op: usize) -> Option<&Limit> {
+        self.limits.get(op.checked_sub(1)?).copied()
+    }
+
     fn over_limit(&self, op: usize, wait_ms: Option<u64>) -> Refusal {
-        let Some(limit) = op.checked_sub(1).and_then(|index| self.limits.get(index)) else {
-            return Refusal::unavailable("ledger");
+        let Some(limit) = self.limit(op) else {
+            // The probes are taken, and their outcome is due soon.
+            return breakers::open(self.name, Some(1000));
         };
         let (rule, is_rate) = (limit.name.as_str(), matches!(self.step.ops.get(op), Some((_, Op::Rate { .. }))));
         let code = if is_rate { Code::RateLimited } else { Code::QuotaExceeded };

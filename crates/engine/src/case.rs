@@ -3,7 +3,9 @@
 use policy::{Definition, Denied, Mode, Tool, Vars};
 use uuid::Uuid;
 
-use crate::{Call, Code, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation};
+use crate::{
+    Call, Code, Engine, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation,
+};
 
 pub(crate) struct Case<'a> {
     pub(crate) id: Uuid,
@@ -16,6 +18,7 @@ pub(crate) struct Case<'a> {
     pub(crate) allowed_by: &'a str,
     /// Whether `set_args` has been applied, if the tool has any.
     is_filled: bool,
+    is_halted: bool,
 }
 
 /// Where a call goes.
@@ -37,11 +40,13 @@ impl<'a> Case<'a> {
             arguments: Arguments::read(call.arguments, max_json_depth, &revision.masker),
             allowed_by: "",
             is_filled: false,
+            is_halted: false,
         }
     }
 
     /// Stages 2 and 3, and what stage 4 must ask of the ledger.
-    pub(crate) fn examine(&mut self) -> Result<Admission<'a>, Refusal> {
+    pub(crate) fn examine(&mut self, engine: &Engine) -> Result<Admission<'a>, Refusal> {
+        engine.halts.load().check(self).inspect_err(|_| self.is_halted = true)?;
         let tool = self.tool.ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
         self.arguments.require_readable()?;
         // Before the rules, so that they see what the tool will see.
@@ -51,13 +56,14 @@ impl<'a> Case<'a> {
         self.is_filled = true;
         self.allowed_by = self.authorize(tool)?;
         self.arguments.validate(&self.revision.policy, tool, self.definition(tool))?;
-        Admission::plan(self, tool)
+        Admission::plan(self, tool, engine.breakers.pass(self, tool)?)
     }
 
-    /// Whether a refusal is only recorded. Arguments that cannot be read, or that lack what `set_args`
+    /// Whether a refusal is only recorded. A halt never is. Arguments that cannot be read, or that lack what `set_args`
     /// must put in, are not fit to be passed on.
     pub(crate) fn is_observed(&self) -> bool {
         self.revision.policy.mode == Mode::Observe
+            && !self.is_halted
             && self.arguments.require_readable().is_ok()
             && (self.is_filled || self.tool.is_none())
     }

@@ -93,7 +93,8 @@ impl Engine {
     /// Counts a refusal against its conversation, and returns what to answer: in a conversation that
     /// is stopped, or that this stops, it is `conversation_stopped`.
     pub(crate) async fn count_refusal(&self, case: &Case<'_>, refusal: Refusal) -> Refusal {
-        if refusal.retryable {
+        // A halt or a breaker is not the conversation's doing, and must not leave it stopped.
+        if refusal.retryable || matches!(refusal.code, Code::Halted | Code::BreakerOpen) {
             return refusal;
         }
         let policy = &case.revision.policy;

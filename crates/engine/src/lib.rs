@@ -4,11 +4,13 @@
 mod admission;
 mod alerts;
 mod arguments;
+mod breakers;
 mod call;
 mod canonical;
 mod case;
 mod conversation;
 mod dispatch;
+mod halts;
 mod permit;
 mod records;
 mod refusal;
@@ -17,10 +19,15 @@ mod revision;
 use std::sync::Arc;
 
 use alerts::Alerts;
+use arc_swap::ArcSwap;
+pub use breakers::Breakers;
 pub use call::{Call, Door};
 use case::Case;
 pub use conversation::Resumed;
 pub use dispatch::{Dispatch, Failure, Reach, Target};
+use foldhash::HashSet;
+use halts::Halts;
+use identity::Caller;
 use ledger::Ledger;
 use permit::Permit;
 pub use permit::{Status, Ticket};
@@ -32,6 +39,10 @@ pub struct Engine {
     ledger: Ledger,
     records: Arc<dyn Records>,
     alerts: Alerts,
+    halts: ArcSwap<Halts>,
+    /// The fingerprints of revoked tokens.
+    revoked: ArcSwap<HashSet<[u8; 32]>>,
+    breakers: Breakers,
     max_json_depth: usize,
 }
 
@@ -45,11 +56,34 @@ pub struct Explanation {
 
 impl Engine {
     pub fn new(ledger: Ledger, records: Arc<dyn Records>, max_json_depth: usize) -> Self {
-        Self { ledger, records, alerts: Alerts::default(), max_json_depth }
+        let (alerts, halts, revoked, breakers) = Default::default();
+        Self { ledger, records, alerts, halts, revoked, breakers, max_json_depth }
     }
 
     pub fn ledger(&self) -> &Ledger {
         &self.ledger
+    }
+
+    pub fn breakers(&self) -> &Breakers {
+        &self.breakers
+    }
+
+    /// Replaces the halts. They must be those that apply to this node's policy.
+    pub fn set_halts(&self, halts: Vec<api::Halt>) {
+        self.halts.store(Arc::new(Halts::new(halts)));
+    }
+
+    pub fn set_revoked(&self, fingerprints: impl IntoIterator<Item = [u8; 32]>) {
+        self.revoked.store(Arc::new(fingerprints.into_iter().collect()));
+    }
+
+    /// Stage 1. Only a verified token says who is calling.
+    pub async fn identify(&self, revision: &Revision, token: Option<&[u8]>) -> Result<Arc<Caller>, Unidentified> {
+        let caller = revision.identify(token).await?;
+        if self.revoked.load().contains(&caller.fingerprint) {
+            return Err(Unidentified::Invalid("the token has been revoked".into()));
+        }
+        Ok(caller)
     }
 
     /// Decides `call`, and runs it on its upstream.
@@ -65,12 +99,12 @@ impl Engine {
         let result = dispatch::execute(dispatch, &permit, &case, route?).await;
         match result {
             Ok((reply, status)) => {
-                permit.close(status, "").await;
+                permit.close(status).await;
                 Ok(reply)
             }
             Err(failure) => {
                 let (status, refusal) = failure.explain(call.tool, permit.ticket().writes);
-                permit.close(status, &revision.masker.text(&failure.detail)).await;
+                permit.fail(status, failure.reach, &revision.masker.text(&failure.detail)).await;
                 Err(refusal)
             }
         }
@@ -89,17 +123,17 @@ impl Engine {
             let failure =
                 Failure { reach: Reach::Unknown, detail: "it was reported after its permit had expired".into() };
             let (status, refusal) = failure.explain(&ticket.tool, ticket.writes);
-            Permit::new(self, ticket).close(status, &failure.detail).await;
+            Permit::new(self, ticket).fail(status, failure.reach, &failure.detail).await;
             return Err(refusal);
         }
-        Permit::new(self, ticket).close(status, "").await;
+        Permit::new(self, ticket).close(status).await;
         Ok(())
     }
 
     /// What would happen to `call` now. Spends nothing and records nothing.
     pub async fn check(&self, revision: &Revision, call: &Call<'_>) -> Explanation {
         let mut case = Case::open(revision, call, self.max_json_depth);
-        let (refusal, limits) = match case.examine() {
+        let (refusal, limits) = match case.examine(self) {
             Ok(admission) => (admission.peek(&self.ledger).await.err(), admission.limit_names()),
             Err(refusal) => (Some(refusal), Vec::new()),
         };
@@ -113,11 +147,11 @@ impl Engine {
 
     /// Stages 2 to 6, up to the execution. `unroutable` is why the call has nowhere to go.
     async fn decide(&self, case: &mut Case<'_>, unroutable: Option<&Refusal>) -> Result<Permit<'_>, Refusal> {
-        let admitted = match case.examine() {
+        let admitted = match case.examine(self) {
             // After authorization, so that only a caller who may use the tool learns of its upstream.
             Ok(_) if let Some(refusal) = unroutable => Err(refusal.clone()),
             // Last, so that a call refused for any other reason spends nothing.
-            Ok(admission) => admission.apply(&self.ledger).await,
+            Ok(admission) => admission.apply(self).await,
             Err(refusal) => Err(refusal),
         };
         let admitted = match admitted {

@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use breaker::Ending;
 use identity::Sealed;
 use ledger::{Digest, Key, Op};
 use policy::Effect;
@@ -9,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Engine,
+    Engine, Reach,
+    breakers::Passage,
     case::Case,
     conversation::single,
     records::{self, now_us},
@@ -43,7 +45,7 @@ pub(crate) struct Settlement {
     /// A success has a run of failures to end.
     pub(crate) was_failing: bool,
     pub(crate) max_failures: Option<u64>,
-    pub(crate) cool_down_ms: u64,
+    pub(crate) passage: Passage,
 }
 
 /// All that is needed to end a call. Sealed, it is the permit of the gRPC service.
@@ -125,14 +127,26 @@ impl<'a> Permit<'a> {
         self.ticket.clone()
     }
 
+    /// The tool answered.
+    pub(crate) async fn close(self, status: Status) {
+        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, "").await;
+    }
+
+    /// It did not. An upstream that turns a request away is still up, so that counts as the tool's own error would.
+    pub(crate) async fn fail(self, status: Status, reach: Reach, detail: &str) {
+        self.settle(status, if reach == Reach::Rejected { Ending::Error } else { Ending::Fault }, detail).await;
+    }
+
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
-    pub(crate) async fn close(mut self, status: Status, detail: &str) {
+    async fn settle(mut self, status: Status, ending: Ending, detail: &str) {
         self.record(status, detail);
-        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, cool_down_ms }) =
+        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, passage }) =
             self.ticket.settlement.take()
         else {
             return;
         };
+        self.engine.breakers.count(&self.ticket.tool, passage, ending);
+        let cool_down_ms = passage.settings.cool_down_ms;
         let op = match (status, max_failures) {
             (Status::Ok, _) if was_failing || !facts.is_empty() => Op::Success { tool, facts },
             (Status::Error | Status::Failed | Status::Unknown, Some(max_failures)) => {

@@ -25,8 +25,7 @@ pub enum Unidentified {
 }
 
 impl Revision {
-    /// Stage 1. Only a verified token says who is calling.
-    pub async fn identify(&self, token: Option<&[u8]>) -> Result<Arc<Caller>, Unidentified> {
+    pub(crate) async fn identify(&self, token: Option<&[u8]>) -> Result<Arc<Caller>, Unidentified> {
         let Some(token) = token else {
             return self.policy.identity.anonymous.clone().ok_or(Unidentified::NoToken);
         };

@@ -61,6 +61,12 @@ impl Active {
         self.live.load_full()
     }
 
+    /// Enforces nothing from now on: every request is turned away.
+    pub fn withdraw(&self) {
+        self.held.lock().keys = None;
+        self.live.store(None);
+    }
+
     pub fn listings(&self) -> watch::Receiver<Catalog> {
         self.listings.subscribe()
     }
@@ -128,7 +134,12 @@ impl Active {
     ) -> Result<(), String> {
         let upstreams = Upstreams::new(&policy, keys, &self.outbound, current.map(|live| &*live.upstreams))?;
         let masker = Masker::new(upstreams.secret_values()).map_err(|error| error.to_string())?;
-        let verifier = Verifier::new(&policy.identity.trust, keys, current.map(|live| &live.revision.verifier));
+        let verifier = Verifier::new(
+            &policy.identity.trust,
+            Some(keys),
+            &self.outbound.extra_roots,
+            current.map(|live| &live.revision.verifier),
+        );
         let revision = Revision {
             version,
             policy,

@@ -39,10 +39,15 @@ impl Caller {
         Self { user: user.into(), tenant: tenant.into(), claims, expires: u64::MAX, fingerprint, ..Self::default() }
     }
 
+    /// A claim that is a list of names, or one name. `None` if the token has no such claim.
+    pub fn names(&self, name: &str) -> Option<Vec<String>> {
+        claim(&self.claims, name).map(|found| list(Some(found), |one| vec![one.into()]))
+    }
+
     /// Leaves `user` empty if the claims name none.
     pub(crate) fn from_claims(claims: Value, names: &ClaimNames, fingerprint: [u8; 32]) -> Result<Self, String> {
         let find = |chosen: &Option<String>, usual: &[&str]| match chosen {
-            Some(name) => claims.get(name).or_else(|| name.split('.').try_fold(&claims, |value, key| value.get(key))),
+            Some(name) => claim(&claims, name),
             None => usual.iter().find_map(|name| claims.get(name)),
         };
         let tenant = match (text(find(&names.tenant, &["tenant"])), &names.tenant) {
@@ -70,6 +75,10 @@ impl Caller {
             claims,
         })
     }
+}
+
+fn claim<'a>(claims: &'a Value, name: &str) -> Option<&'a Value> {
+    claims.get(name).or_else(|| name.split('.').try_fold(claims, |value, key| value.get(key)))
 }
 
 fn text(claim: Option<&Value>) -> Option<String> {

@@ -61,14 +61,20 @@ impl KeySet {
 
 pub(crate) struct RemoteKeys {
     pub(crate) issuer: Issuer,
+    extra_roots: Vec<u8>,
     keys: ArcSwapOption<KeySet>,
     /// No fetch before this time. Held during one, so that the others wait for its result.
     next_fetch: Mutex<Instant>,
 }
 
 impl RemoteKeys {
-    pub(crate) fn new(issuer: Issuer) -> Arc<Self> {
-        Arc::new(Self { issuer, keys: ArcSwapOption::empty(), next_fetch: Mutex::new(Instant::now()) })
+    pub(crate) fn new(issuer: Issuer, extra_roots: &[u8]) -> Arc<Self> {
+        Arc::new(Self {
+            issuer,
+            extra_roots: extra_roots.into(),
+            keys: ArcSwapOption::empty(),
+            next_fetch: Mutex::new(Instant::now()),
+        })
     }
 
     /// The keys, fetched first if none fits `header`. `None` if the issuer has never been reached.
@@ -120,7 +126,8 @@ impl RemoteKeys {
             Some(url) => url.clone(),
             None => {
                 let base = self.issuer.url.trim_end_matches('/');
-                let found: Discovery = get_json(&format!("{base}/.well-known/openid-configuration")).await?;
+                let found: Discovery =
+                    get_json(&format!("{base}/.well-known/openid-configuration"), &self.extra_roots).await?;
                 if !self.issuer.is(&found.issuer) {
                     return Err(format!("its discovery document is for {}", found.issuer).into());
                 }
@@ -128,7 +135,11 @@ impl RemoteKeys {
             }
         };
         // One key of an unknown kind must not spoil the set.
-        let keys = get_json::<Keys>(&url).await?.keys.into_iter().filter_map(|key| serde_json::from_value(key).ok());
+        let keys = get_json::<Keys>(&url, &self.extra_roots)
+            .await?
+            .keys
+            .into_iter()
+            .filter_map(|key| serde_json::from_value(key).ok());
         Some(KeySet::new(keys))
             .filter(|set| !set.keys.is_empty())
             .ok_or_else(|| format!("{url} holds no usable key").into())
@@ -137,13 +148,15 @@ impl RemoteKeys {
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-async fn get_json<T: DeserializeOwned>(url: &str) -> Result<T, Failure> {
+async fn get_json<T: DeserializeOwned>(url: &str, extra_roots: &[u8]) -> Result<T, Failure> {
     let url = Url::parse(url)?;
     if !is_trustworthy_url(&url) {
         return Err(format!("{url} is not HTTPS").into());
     }
     let builder = reqwest::Client::builder().timeout(FETCH_TIMEOUT).https_only(url.scheme() == "https");
-    let builder = if url.scheme() == "https" { builder } else { builder.no_proxy() };
+    let builder = if is_loopback(&url) { builder.no_proxy() } else { builder };
+    let roots = reqwest::Certificate::from_pem_bundle(extra_roots)?;
+    let builder = if url.scheme() == "https" { builder.tls_certs_merge(roots) } else { builder.tls_certs_only([]) };
     let mut response = builder.build()?.get(url).send().await?.error_for_status()?;
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {

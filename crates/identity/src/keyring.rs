@@ -14,6 +14,7 @@ pub struct Keyring {
     /// The public halves of the control plane's issuer keys.
     pub(crate) issuer: Vec<Jwk>,
     pub(crate) current: [u8; 32],
+    pub(crate) earlier: Vec<([u8; 32], bool)>,
     pub(crate) facts: [u8; 32],
 }
 
@@ -23,7 +24,9 @@ impl Keyring {
     }
 
     pub fn open<T: Sealed>(&self, token: &[u8]) -> Option<T> {
-        seal::open(token, &self.current)
+        std::iter::once(&self.current)
+            .chain(self.earlier.iter().map(|(key, _)| key))
+            .find_map(|key| seal::open(token, key))
     }
 
     /// The key for hashes of arguments. It never rotates, so conversations outlive a rotation.
@@ -40,15 +43,17 @@ impl Keyring {
             "sub": caller.user, "tenant": caller.tenant, "agent": caller.agent,
             "roles": caller.roles, "scope": caller.scopes.join(" "),
         });
-        Ok(self.signer()?.sign(&claims)?)
+        Ok(signer(&self.current)?.sign(&claims)?)
     }
 
     /// The keys with which upstreams check statements.
     pub fn jwks(&self) -> Result<JwkSet, Error> {
-        Ok(JwkSet { keys: vec![self.signer()?.public] })
+        let trusted = self.earlier.iter().filter_map(|(key, is_trusted)| is_trusted.then_some(key));
+        let keys = std::iter::once(&self.current).chain(trusted).map(|key| Ok(signer(key)?.public));
+        Ok(JwkSet { keys: keys.collect::<Result<_, Error>>()? })
     }
+}
 
-    fn signer(&self) -> Result<Signer, Error> {
-        Ok(Signer::from_seed(&blake3::derive_key("pawlgate 2027-01 statements", &self.current))?)
-    }
+fn signer(key: &[u8; 32]) -> Result<Signer, Error> {
+    Ok(Signer::from_seed(&blake3::derive_key("pawlgate 2027-01 statements", key))?)
 }

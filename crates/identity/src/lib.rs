@@ -17,9 +17,9 @@ pub use caller::{Caller, ClaimNames};
 pub use jsonwebtoken::get_current_timestamp as unix_seconds;
 pub use jwks::{is_loopback, is_trustworthy_url};
 pub use keyring::{Keyring, STATEMENT_SECONDS};
-pub use root::{AgentToken, Root};
+pub use root::{AgentToken, KeyVersions, Root};
 pub use seal::Sealed;
-pub use verifier::{Issuer, Rejected, Trust, Verifier};
+pub use verifier::{Issuer, Rejected, Trust, Unverified, Verifier};
 
 /// The issuer and audience of the control plane's own agent tokens.
 const OWN_ISSUER: &str = "pawlgate";

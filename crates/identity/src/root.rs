@@ -8,6 +8,8 @@ pub struct Root([u8; 32]);
 /// What an agent token says.
 #[derive(Default)]
 pub struct AgentToken {
+    /// Tells it from a token with the same claims, which a revocation must not end too.
+    pub id: String,
     pub user: String,
     pub tenant: String,
     pub agent: String,
@@ -17,6 +19,17 @@ pub struct AgentToken {
     pub claims: Map<String, Value>,
     /// Seconds since the Unix epoch.
     pub expires: u64,
+}
+
+/// Which keys are in use for one policy.
+#[derive(Default)]
+pub struct KeyVersions {
+    /// Of the issuer's: all under which agent tokens count.
+    pub issuer: Vec<u32>,
+    /// Of the policy's: the one to sign with.
+    pub current: u32,
+    /// Those that still open permits, and whether upstreams should still believe their statements.
+    pub earlier: Vec<(u32, bool)>,
 }
 
 impl Root {
@@ -36,9 +49,9 @@ impl Root {
         seal::open(token, &self.derive(&["seal", T::KIND]))
     }
 
-    pub fn mint(&self, token: AgentToken) -> Result<String, Error> {
+    pub fn mint(&self, token: AgentToken, issuer_version: u32) -> Result<String, Error> {
         let own = json!({
-            "iss": OWN_ISSUER, "aud": OWN_ISSUER, "iat": unix_seconds(), "exp": token.expires,
+            "jti": token.id, "iss": OWN_ISSUER, "aud": OWN_ISSUER, "iat": unix_seconds(), "exp": token.expires,
             "sub": token.user, "tenant": token.tenant, "agent": token.agent, "conversation": token.conversation,
             "roles": token.roles, "scope": token.scopes.join(" "),
         });
@@ -51,21 +64,27 @@ impl Root {
                 claims.insert(name.clone(), value.clone());
             }
         }
-        Ok(self.issuer()?.sign(&claims.into())?)
+        Ok(self.issuer(issuer_version)?.sign(&claims.into())?)
     }
 
-    /// What an enforcer of `policy` gets: that policy's keys at `version`, and no way to any other.
-    pub fn keyring(&self, policy: &str, version: u32) -> Result<Keyring, Error> {
+    /// What an enforcer of `policy` gets: those versions of that policy's keys, and no way to any other.
+    pub fn keyring(&self, policy: &str, versions: &KeyVersions) -> Result<Keyring, Error> {
+        let key = |version: u32| self.derive(&["policy", policy, &version.to_string()]);
         Ok(Keyring {
             policy: policy.into(),
-            issuer: vec![self.issuer()?.public],
-            current: self.derive(&["policy", policy, &version.to_string()]),
+            issuer: versions
+                .issuer
+                .iter()
+                .map(|&version| Ok(self.issuer(version)?.public))
+                .collect::<Result<_, Error>>()?,
+            current: key(versions.current),
+            earlier: versions.earlier.iter().map(|&(version, is_trusted)| (key(version), is_trusted)).collect(),
             facts: self.derive(&["facts", policy]),
         })
     }
 
-    fn issuer(&self) -> Result<Signer, Error> {
-        Ok(Signer::from_seed(&self.derive(&["issuer", "1"]))?)
+    fn issuer(&self, version: u32) -> Result<Signer, Error> {
+        Ok(Signer::from_seed(&self.derive(&["issuer", &version.to_string()]))?)
     }
 
     fn derive(&self, path: &[&str]) -> [u8; 32] {

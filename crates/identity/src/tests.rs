@@ -19,15 +19,16 @@ fn token(expires: u64) -> AgentToken {
 
 #[tokio::test]
 async fn only_live_tokens_of_the_same_root_verify() {
-    let keys = root(b'a').keyring("support", 1).unwrap();
-    let verifier = Verifier::new(&Trust::default(), &keys, None);
+    let keys = root(b'a').keyring("support", &KeyVersions { issuer: vec![1], ..Default::default() }).unwrap();
+    let verifier = Verifier::new(&Trust::default(), Some(&keys), &[], None);
     let soon = unix_seconds() + 60;
-    let caller = verifier.verify(root(b'a').mint(token(soon)).unwrap().as_bytes()).await.unwrap();
+    let caller = verifier.verify(root(b'a').mint(token(soon), 1).unwrap().as_bytes()).await.unwrap();
     assert_eq!((caller.user.as_str(), caller.tenant.as_str(), caller.scopes.len()), ("ann", "acme", 2));
 
     for (token, reason) in [
-        (root(b'a').mint(token(unix_seconds() - 1)).unwrap(), "expired"),
-        (root(b'b').mint(token(soon)).unwrap(), "does not list"),
+        (root(b'a').mint(token(unix_seconds() - 1), 1).unwrap(), "expired"),
+        (root(b'b').mint(token(soon), 1).unwrap(), "does not list"),
+        (root(b'a').mint(token(soon), 2).unwrap(), "does not list"),
         (keys.statement(&caller, "pawlgate").unwrap(), "issuer is not among"),
     ] {
         let error = verifier.verify(token.as_bytes()).await.unwrap_err().to_string();
@@ -38,7 +39,7 @@ async fn only_live_tokens_of_the_same_root_verify() {
 #[test]
 fn extra_claims_cannot_stand_in_for_the_real_ones() {
     let claims = json!({"conversation": "other"}).as_object().unwrap().clone();
-    assert!(matches!(root(b'a').mint(AgentToken { claims, ..token(1) }), Err(Error::ReservedClaim(_))));
+    assert!(matches!(root(b'a').mint(AgentToken { claims, ..token(1) }, 1), Err(Error::ReservedClaim(_))));
 }
 
 #[test]
@@ -48,7 +49,7 @@ fn a_seal_opens_only_as_its_own_kind_and_under_its_own_key() {
     impl<const N: u8> Sealed for Kind<N> {
         const KIND: &str = if N == 0 { "one" } else { "two" };
     }
-    let keys = |policy, version| root(b'a').keyring(policy, version).unwrap();
+    let keys = |policy, current| root(b'a').keyring(policy, &KeyVersions { current, ..Default::default() }).unwrap();
     let sealed = keys("support", 1).seal(&Kind::<0>("x".into()));
     assert_eq!(keys("support", 1).open(sealed.as_bytes()), Some(Kind::<0>("x".into())));
     assert_eq!(keys("support", 1).open::<Kind<1>>(sealed.replace("pawl_one", "pawl_two").as_bytes()), None);

@@ -25,7 +25,7 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    pub(crate) fn is(&self, name: &str) -> bool {
+    pub fn is(&self, name: &str) -> bool {
         self.url.trim_end_matches('/') == name.trim_end_matches('/')
     }
 }
@@ -59,17 +59,19 @@ pub struct Verifier {
 }
 
 impl Verifier {
+    /// Without `keys`, the control plane's own tokens do not count. `extra_roots` are certificates in PEM.
     /// Keeps what it can of `previous`: all of it if nothing changed, else the keys of the same issuers.
-    pub fn new(trust: &Trust, keys: &Keyring, previous: Option<&Arc<Self>>) -> Arc<Self> {
-        if let Some(same) = previous.filter(|previous| previous.trust == *trust && previous.own == keys.issuer) {
+    pub fn new(trust: &Trust, keys: Option<&Keyring>, extra_roots: &[u8], previous: Option<&Arc<Self>>) -> Arc<Self> {
+        let own = keys.map(|keys| keys.issuer.clone()).unwrap_or_default();
+        if let Some(same) = previous.filter(|previous| previous.trust == *trust && previous.own == own) {
             return Arc::clone(same);
         }
         let remote = trust.issuers.iter().map(|issuer| {
             let known = previous.iter().flat_map(|previous| &previous.remote).find(|remote| remote.issuer == *issuer);
-            known.cloned().unwrap_or_else(|| RemoteKeys::new(issuer.clone()))
+            known.cloned().unwrap_or_else(|| RemoteKeys::new(issuer.clone(), extra_roots))
         });
         let (remote, verified) = (remote.collect(), Cache::new(CACHED_TOKENS));
-        Arc::new(Self { trust: trust.clone(), own: keys.issuer.clone(), remote, verified })
+        Arc::new(Self { trust: trust.clone(), own, remote, verified })
     }
 
     /// The caller's `user` is empty if the token names none.
@@ -87,13 +89,13 @@ impl Verifier {
 
     async fn check(&self, token: &[u8]) -> Result<Caller, Rejected> {
         #[derive(Deserialize)]
-        struct Unverified {
+        struct Claims {
             iss: Option<String>,
         }
         if token.len() > MAX_TOKEN {
             return Err(invalid("the token is longer than 16 KiB"));
         }
-        let unverified = jsonwebtoken::dangerous::insecure_decode::<Unverified>(token)
+        let unverified = jsonwebtoken::dangerous::insecure_decode::<Claims>(token)
             .map_err(|_| invalid("the bearer token is not an agent token (a signed JWT)"))?;
         let header = unverified.header;
         if !matches!(header.alg, Algorithm::RS256 | Algorithm::ES256 | Algorithm::EdDSA) {
@@ -114,7 +116,7 @@ impl Verifier {
             let keys = remote.get(&header).await.ok_or(Rejected::IssuerUnreachable)?;
             (decode(token, &header, &keys, &audiences)?, &self.trust.claims)
         };
-        Caller::from_claims(claims, names, blake3::hash(token).into()).map_err(invalid)
+        Caller::from_claims(claims, names, fingerprint(token)).map_err(invalid)
     }
 }
 
@@ -142,4 +144,24 @@ fn decode(token: &[u8], header: &Header, keys: &KeySet, audiences: &[&str]) -> R
         }
     }
     Err(invalid(reason))
+}
+
+/// Of what the signature covers, and not of the signature, of which ECDSA has two that are valid.
+fn fingerprint(token: &[u8]) -> [u8; 32] {
+    blake3::hash(token.rsplitn(2, |&byte| byte == b'.').last().unwrap_or_default()).into()
+}
+
+/// What a token says of itself. That is enough to revoke it: a changed token has another fingerprint.
+pub struct Unverified {
+    pub caller: Caller,
+    /// Its issuer is the control plane.
+    pub is_own: bool,
+}
+
+impl Unverified {
+    pub fn read(token: &[u8]) -> Option<Self> {
+        let claims: Value = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;
+        let is_own = claims.get("iss").is_some_and(|issuer| issuer == OWN_ISSUER);
+        Some(Self { caller: Caller::from_claims(claims, &ClaimNames::default(), fingerprint(token)).ok()?, is_own })
+    }
 }

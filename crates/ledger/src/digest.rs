@@ -15,6 +15,11 @@ impl Digest {
         digester.finish()
     }
 
+    /// 48 of its bits.
+    pub fn short(&self) -> u64 {
+        self.0.first_chunk().copied().map_or(0, u64::from_le_bytes)
+    }
+
     pub fn as_str(&self) -> &str {
         str::from_utf8(&self.0).unwrap_or_default()
     }

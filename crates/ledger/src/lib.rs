@@ -49,9 +49,10 @@ impl Ledger {
     }
 
     /// A ledger in the Redis or Redis Cluster at `url`, on Redis's clock unless one is given.
+    /// For TLS it trusts `roots`, which are in PEM, or the system's if there are none.
     /// It connects in the background, and again whenever it must.
-    pub fn redis(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
-        Redis::start(url, clock).map(Backend::Redis).map(Self)
+    pub fn redis(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
+        Redis::start(url, roots, clock).map(Backend::Redis).map(Self)
     }
 
     /// Applies every operation of `step`, or none. Dropping the future gives back what it spent.

@@ -29,15 +29,27 @@ pub(crate) enum Command {
     Control(server::ControlArgs),
     /// Run an enforcer
     Enforcer(server::EnforcerArgs),
-    /// Print a token for an agent
+    /// Print a token for an agent, or revoke one
     Token(operator::token::Args),
     /// Check, publish, compare and roll back policies
     Policy(operator::policy::Args),
-    /// Let enforcers join, and list them
+    /// Stop calls on every enforcer, at once
+    Halt(operator::halts::HaltArgs),
+    /// List the halts in force
+    Halts(operator::Connection),
+    /// Lift a halt, or revive conversations that a policy stopped
+    Resume(operator::halts::ResumeArgs),
+    /// List, open and reset the breakers of tools
+    Breakers(operator::breakers::Args),
+    /// Let enforcers join, list them, and revoke them
     Nodes(operator::nodes::Args),
-    /// Revive conversations that a policy stopped
-    Resume(operator::resume::Args),
-    /// Read the record of calls
+    /// List, add and remove control nodes
+    Cluster(operator::cluster::Args),
+    /// Make, list and revoke admin tokens
+    Operators(operator::access::OperatorsArgs),
+    /// Rotate the signing keys
+    Keys(operator::access::KeysArgs),
+    /// Read the record of calls and of changes
     Audit(operator::audit::Args),
 }
 
@@ -66,6 +78,11 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         .ok()
         .filter(|duration| !duration.is_zero())
         .ok_or_else(|| "write a duration such as `30s`, `1h30m` or `7d`".into())
+}
+
+/// A duration in whole seconds, rounded up, as the API takes it. None is 0.
+pub(crate) fn seconds(duration: Option<Duration>) -> u64 {
+    duration.map_or(0, |duration| duration.as_secs_f64().ceil() as u64)
 }
 
 /// A time, a date in UTC, or a duration that counts back from now. Gives microseconds since the Unix epoch.

@@ -20,6 +20,7 @@ const ADMIN_FILE: &str = "admin.json";
 pub(crate) struct Admin {
     pub(crate) control: String,
     pub(crate) token: String,
+    pub(crate) tls_ca: Option<PathBuf>,
 }
 
 pub(crate) struct Folder {

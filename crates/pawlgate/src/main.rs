@@ -7,6 +7,7 @@ mod operator;
 mod output;
 mod policy_file;
 mod server;
+mod tls;
 
 use std::{io::IsTerminal, process::ExitCode};
 
@@ -23,6 +24,9 @@ fn main() -> ExitCode {
     let cli = Cli::from_environment();
     let quiet = matches!(cli.command, Command::Demo(_)).then_some("error");
     let filter = EnvFilter::new(cli.log.as_deref().or(quiet).unwrap_or("info"));
+    // Raft logs every failed heartbeat. Changes of leader and quorum are logged once, by the control plane.
+    let names_raft = cli.log.as_ref().is_some_and(|filter| filter.contains("openraft"));
+    let filter = "openraft=off".parse().into_iter().filter(|_| !names_raft).fold(filter, EnvFilter::add_directive);
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
     logs.with_ansi(std::io::stderr().is_terminal()).init();
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
@@ -48,11 +52,17 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
         Command::Run(args) => server::run(args, output).await?,
         Command::Control(args) => server::control(args, output).await?,
         Command::Enforcer(args) => server::enforcer(args, output).await?,
-        Command::Token(args) => operator::token::mint(args, output).await?,
+        Command::Token(args) => return operator::token::execute(args, output).await,
         Command::Policy(args) => return operator::policy::execute(args, output).await,
-        Command::Nodes(args) => operator::nodes::execute(args, output).await?,
-        Command::Resume(args) => operator::resume::execute(args, output).await?,
-        Command::Audit(args) => operator::audit::execute(args).await?,
+        Command::Halt(args) => return operator::halts::halt(args, output).await,
+        Command::Halts(connection) => operator::halts::list(connection, output).await?,
+        Command::Resume(args) => return operator::halts::resume(args, output).await,
+        Command::Breakers(args) => return operator::breakers::execute(args, output).await,
+        Command::Nodes(args) => return operator::nodes::execute(args, output).await,
+        Command::Cluster(args) => operator::cluster::execute(args, output).await?,
+        Command::Operators(args) => operator::access::operators(args, output).await?,
+        Command::Keys(args) => return operator::access::keys(args, output).await,
+        Command::Audit(args) => operator::audit::execute(args, output).await?,
     }
     Ok(ExitCode::SUCCESS)
 }

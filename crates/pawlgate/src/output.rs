@@ -21,7 +21,10 @@ impl Output {
     }
 
     /// Prints `rows`, which are JSON objects; as a table, only their members that `columns` name.
-    pub(crate) fn table(self, rows: Vec<Value>, columns: &[&str]) -> io::Result<()> {
+    pub(crate) fn table(self, rows: Vec<Value>, columns: &[&str], if_empty: &str) -> io::Result<()> {
+        if rows.is_empty() && !self.json {
+            eprintln!("{if_empty}");
+        }
         let mut table = Table::new();
         table
             .load_preset(presets::NOTHING)
@@ -29,7 +32,10 @@ impl Output {
         for row in &rows {
             table.add_row(columns.iter().map(|&column| match row.get(column) {
                 Some(Value::String(text)) => visible(text, &[]),
-                None | Some(Value::Null) => "-".into(),
+                Some(Value::Array(items)) if !items.is_empty() => {
+                    visible(&items.iter().filter_map(Value::as_str).collect::<Vec<_>>().join(","), &[])
+                }
+                None | Some(Value::Null | Value::Array(_)) => "-".into(),
                 Some(other) => visible(&other.to_string(), &[]),
             }));
         }
@@ -40,7 +46,7 @@ impl Output {
 }
 
 /// Text from users and servers must not steer the terminal.
-fn visible(text: &str, allowed: &[char]) -> String {
+pub(crate) fn visible(text: &str, allowed: &[char]) -> String {
     let steers = |char: char| char.is_control() || matches!(char, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.chars()
         .map(
@@ -53,6 +59,15 @@ fn visible(text: &str, allowed: &[char]) -> String {
 
 pub(crate) fn timestamp(micros: i64, precision: SecondsFormat) -> String {
     DateTime::from_timestamp_micros(micros).unwrap_or_default().to_rfc3339_opts(precision, true)
+}
+
+/// In the API an empty text or a zero time means none.
+pub(crate) fn some<T: AsRef<str>>(text: T) -> Option<T> {
+    (!text.as_ref().is_empty()).then_some(text)
+}
+
+pub(crate) fn some_time(micros: i64) -> Option<String> {
+    (micros != 0).then(|| timestamp(micros, SecondsFormat::Secs))
 }
 
 pub(crate) fn is_closed_pipe(error: &anyhow::Error) -> bool {

@@ -41,6 +41,8 @@ pub(crate) struct Document {
     pub(crate) conversation: Conversation,
     #[serde(default)]
     pub(crate) content: Content,
+    #[serde(default)]
+    pub(crate) breaker: Breaker,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -149,6 +151,8 @@ pub(crate) struct Tool {
     pub(crate) timeout: Maybe<String>,
     #[serde(default)]
     pub(crate) content: Content,
+    #[serde(default)]
+    pub(crate) breaker: Breaker,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
@@ -349,6 +353,8 @@ pub enum OnExceed {
     Refuse,
     /// Refuse, and stop the conversation until an operator resumes it.
     StopConversation,
+    /// Refuse, and open the tool's breaker for all callers.
+    OpenBreaker,
     /// Let the call run, and raise an alert.
     Alert,
 }
@@ -376,4 +382,20 @@ pub(crate) struct Loops {
     pub(crate) cycles: Maybe<u32>,
     /// After this many errors in a row a tool is refused for a while. Default: 5.
     pub(crate) failures: Maybe<u32>,
+}
+
+/// When a tool that keeps failing is paused for all callers. A tool's own keys override the policy's.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub(crate) struct Breaker {
+    /// The share of failed calls that opens it. Default: 0.2.
+    pub(crate) failure_rate: Maybe<f64>,
+    /// Fewer calls in the window never open it. Default: 20.
+    pub(crate) min_calls: Maybe<u32>,
+    /// Default: `2m`.
+    pub(crate) window: Maybe<String>,
+    /// How long it stays open before a few calls probe the tool. Default: `5m`.
+    pub(crate) cool_down: Maybe<String>,
+    /// Hold the tool's own error results to `failure_rate` too. By default they open it at 90%.
+    pub(crate) count_errors: Maybe<bool>,
 }

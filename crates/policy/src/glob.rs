@@ -6,7 +6,8 @@ pub(crate) fn is_glob(name: &str) -> bool {
     name.contains('*')
 }
 
-pub(crate) fn matches(pattern: &str, text: &str) -> bool {
+/// `*` stands for any text.
+pub fn matches(pattern: &str, text: &str) -> bool {
     wildcard(pattern.as_bytes(), text.as_bytes(), b'*')
 }
 
@@ -15,7 +16,7 @@ pub(crate) fn any(patterns: &[String], text: &str) -> bool {
 }
 
 /// Whether some text matches both.
-pub(crate) fn overlap(one: &str, other: &str) -> bool {
+pub fn overlap(one: &str, other: &str) -> bool {
     wildcards_overlap(one.as_bytes(), other.as_bytes(), b'*')
 }
 

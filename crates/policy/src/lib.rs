@@ -20,12 +20,13 @@ mod tests;
 mod tool;
 mod vars;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 pub use catalog::{Catalog, Definition, Listing};
 pub use diagnostic::{Diagnostic, Diagnostics};
 pub use document::{Effect, Mode, OnExceed, Period, Scope};
 use foldhash::HashMap;
+pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
 pub use limit::{Charge, Limit, SUM_SCALE, Window};
 pub use rule::Denied;
@@ -74,8 +75,6 @@ pub struct Conversation {
     pub repeats: u32,
     pub cycles: u32,
     pub failures: u64,
-    /// How long a tool stays refused after `failures`.
-    pub cool_down: Duration,
     /// Each forbidden sequence without its last tool, under the name of that tool.
     pub forbidden_before: HashMap<String, Vec<Vec<String>>>,
     pub longest_forbidden: u32,

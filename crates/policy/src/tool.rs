@@ -19,6 +19,7 @@ pub struct Tool {
     pub effect: Effect,
     pub upstream: Option<String>,
     pub timeout: Duration,
+    pub breaker: breaker::Settings,
     pub poll: bool,
     /// The cap on its calls in a conversation, and the setting that it comes from.
     pub max_calls: Option<(u64, String)>,

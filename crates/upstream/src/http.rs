@@ -10,7 +10,10 @@ use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::{TokioExecutor, TokioTimer},
 };
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{
+    ClientConfig, RootCertStore,
+    pki_types::{CertificateDer, pem::PemObject},
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// Node and uvicorn close an idle connection after 5 s. A write sent just as they do has an unknown outcome.
@@ -24,7 +27,7 @@ pub(crate) struct Http {
 }
 
 impl Http {
-    pub(crate) fn new(max_body: usize) -> Result<Self, rustls::Error> {
+    pub(crate) fn new(max_body: usize, extra_roots: &[u8]) -> Result<Self, rustls::Error> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
@@ -32,6 +35,7 @@ impl Http {
         // A machine without root certificates can still reach plain HTTP.
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(extra_roots).flatten());
         let tls = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
         let tls = tls.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
         let connector =

@@ -21,11 +21,13 @@ use crate::{credentials::Credentials, http::Http, mcp::Server};
 pub struct Outbound {
     http: Http,
     secrets: Arc<Secrets>,
+    pub extra_roots: Vec<u8>,
 }
 
 impl Outbound {
-    pub fn new(secrets: Secrets, max_result_bytes: usize) -> Result<Self, rustls::Error> {
-        Ok(Self { http: Http::new(max_result_bytes)?, secrets: Arc::new(secrets) })
+    /// `extra_roots` are certificates in PEM, to trust besides the system's.
+    pub fn new(secrets: Secrets, max_result_bytes: usize, extra_roots: Vec<u8>) -> Result<Self, rustls::Error> {
+        Ok(Self { http: Http::new(max_result_bytes, &extra_roots)?, secrets: Arc::new(secrets), extra_roots })
     }
 }
 

@@ -101,6 +101,27 @@ impl Agent {
         panic!("the ledger stayed unavailable")
     }
 
+    /// What `Check` says of a call without arguments: the refusal's code, `ok`, or the gRPC error's name.
+    pub(crate) async fn check(&self, tool: &str) -> String {
+        let request = api::CheckRequest {
+            tool: tool.into(),
+            conversation: self.conversation.clone().unwrap_or_default(),
+            ..Default::default()
+        };
+        match self.grpc().check(request).await.map(tonic::Response::into_inner) {
+            Ok(checked) => checked.refusal.map_or("ok".into(), |refusal| refusal.code),
+            Err(status) => format!("{:?}", status.code()),
+        }
+    }
+
+    /// Waits until [`Self::check`] says `expected`.
+    pub(crate) async fn sees(&self, tool: &str, expected: &str) {
+        super::eventually(&format!("{} says {expected} of {tool}", self.url), async || {
+            self.check(tool).await == expected
+        })
+        .await;
+    }
+
     pub(crate) async fn tools(&self) -> Vec<Value> {
         self.request("tools/list", json!({})).await.json["result"]["tools"].as_array().unwrap().clone()
     }

@@ -1,4 +1,5 @@
 mod agent;
+mod issuer;
 mod proxy;
 mod solo;
 mod upstream;
@@ -9,6 +10,7 @@ use std::{
 };
 
 pub(crate) use agent::{Agent, Grpc, http};
+pub(crate) use issuer::{Issuer, Key};
 pub(crate) use proxy::Proxy;
 use serde_json::Value;
 pub(crate) use solo::Solo;
@@ -23,10 +25,22 @@ pub(crate) fn postgres() -> Postgres {
     Postgres::start(&["fsync=off", "shared_buffers=16MB"]).unwrap()
 }
 
+/// With one control node.
 pub(crate) fn cluster(policy: &str, enforcers: usize) -> Cluster {
-    let mut cluster = Cluster::start(pawlgate(), postgres(), Redis::start(&[]).unwrap(), policy).unwrap();
+    cluster_with(pawlgate(), 1, policy, enforcers)
+}
+
+pub(crate) fn cluster_with(pawlgate: Pawlgate, controls: usize, policy: &str, enforcers: usize) -> Cluster {
+    let ports: Vec<_> = (0..controls).map(|_| testbed::free_port()).collect();
+    let mut cluster = Cluster::start(pawlgate, postgres(), Redis::start(&[]).unwrap(), &ports, policy).unwrap();
     cluster.add_enforcers(enforcers).unwrap();
     cluster
+}
+
+/// One user, at each of the cluster's enforcers.
+pub(crate) fn agents(cluster: &Cluster, user: &str) -> Vec<Agent> {
+    let token = cluster.pawlgate.token(user, "");
+    cluster.enforcers.iter().map(|node| Agent::new(node, &token)).collect()
 }
 
 /// What tests ask of the command line.
@@ -37,6 +51,8 @@ pub(crate) trait Commands {
     /// What a command that must fail says.
     fn error(&self, args: &[&str]) -> String;
     fn export(&self) -> Vec<Value>;
+    /// One member of each row that a listing prints.
+    fn column(&self, args: &[&str], member: &str) -> Value;
 }
 
 impl Commands for Pawlgate {
@@ -53,6 +69,10 @@ impl Commands for Pawlgate {
         let output = self.attempt(args).unwrap();
         assert!(!output.status.success(), "`{}` succeeded", args.join(" "));
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+    }
+
+    fn column(&self, args: &[&str], member: &str) -> Value {
+        self.json(args).as_array().unwrap().iter().map(|row| row[member].clone()).collect()
     }
 
     fn export(&self) -> Vec<Value> {

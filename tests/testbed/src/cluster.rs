@@ -71,7 +71,10 @@ impl Pawlgate {
 
     /// Starts a command that takes `--listen`, without waiting for it.
     pub fn spawn(&self, args: &[&str]) -> Result<Node> {
-        let port = free_port();
+        self.spawn_at(free_port(), args)
+    }
+
+    pub fn spawn_at(&self, port: u16, args: &[&str]) -> Result<Node> {
         let mut command = self.command(args);
         command.args(["--listen", &format!("127.0.0.1:{port}")]);
         Ok(Node {
@@ -109,42 +112,68 @@ fn is_ready(port: u16) -> bool {
     ask().unwrap_or(false)
 }
 
-/// A control node on Postgres, and enforcers on Redis.
+/// Control nodes on Postgres, and enforcers on Redis.
 pub struct Cluster {
     pub enforcers: Vec<Node>,
-    pub control: Node,
+    pub controls: Vec<Node>,
     pub redis: Redis,
     pub postgres: Postgres,
-    /// Set up to reach the control node as an admin.
+    /// Set up to reach the control nodes as an admin.
     pub pawlgate: Pawlgate,
 }
 
 impl Cluster {
-    /// With `policy` published, and no enforcer yet.
-    pub fn start(mut pawlgate: Pawlgate, postgres: Postgres, redis: Redis, policy: &str) -> Result<Self> {
+    /// With a control node on each of `ports`, `policy` published, and no enforcer yet.
+    pub fn start(
+        mut pawlgate: Pawlgate,
+        postgres: Postgres,
+        redis: Redis,
+        ports: &[u16],
+        policy: &str,
+    ) -> Result<Self> {
         let mut secret = [0; 48];
         fs::File::open("/dev/urandom")?.read_exact(&mut secret)?;
         fs::write(pawlgate.path("secret"), secret)?;
-        let mut control = pawlgate.spawn(&["control", "--postgres", &postgres.url, "--secret-file", "secret"])?;
+        let urls = ports.iter().map(|port| format!("http://127.0.0.1:{port}")).collect::<Vec<_>>().join(",");
         let token = pawlgate.run(&["control", "admin-token", "--secret-file", "secret"])?;
-        pawlgate.env.extend([("PAWLGATE_CONTROL".into(), control.url.clone()), ("PAWLGATE_ADMIN_TOKEN".into(), token)]);
-        control.wait_ready()?;
-        pawlgate.apply(policy)?;
-        Ok(Self { enforcers: Vec::new(), control, redis, postgres, pawlgate })
+        pawlgate.env.extend([
+            ("PAWLGATE_CONTROL".into(), urls.clone()),
+            ("PAWLGATE_PEERS".into(), urls),
+            ("PAWLGATE_ADMIN_TOKEN".into(), token),
+        ]);
+
+        let mut cluster = Self { enforcers: Vec::new(), controls: Vec::new(), redis, postgres, pawlgate };
+        cluster.controls = ports.iter().map(|&port| cluster.spawn_control(port)).collect::<Result<_>>()?;
+        cluster.controls.iter_mut().try_for_each(Node::wait_ready)?;
+        cluster.pawlgate.apply(policy)?;
+        Ok(cluster)
+    }
+
+    pub fn spawn_control(&self, port: u16) -> Result<Node> {
+        self.pawlgate.spawn_at(port, &["control", "--postgres", &self.postgres.url, "--secret-file", "secret"])
     }
 
     /// Starts `count` more enforcers, and waits until they are ready.
     pub fn add_enforcers(&mut self, count: usize) -> Result<()> {
+        self.add_enforcers_at(&(0..count).map(|_| free_port()).collect::<Vec<_>>(), &[])
+    }
+
+    pub fn add_enforcers_at(&mut self, ports: &[u16], flags: &[&str]) -> Result<()> {
         let token = self.pawlgate.run(&["nodes", "token"])?;
-        for _ in 0..count {
-            self.enforcers.push(self.pawlgate.spawn(&[
-                "enforcer",
-                "--join-token",
-                &token,
-                "--redis",
-                &self.redis.url,
-            ])?);
+        for &port in ports {
+            let args = [&["enforcer", "--join-token", &token, "--redis", &self.redis.url], flags].concat();
+            self.enforcers.push(self.pawlgate.spawn_at(port, &args)?);
         }
         self.enforcers.iter_mut().try_for_each(Node::wait_ready)
+    }
+
+    /// Which of `controls` leads a quorum, once one does.
+    pub fn leader(&self) -> Result<usize> {
+        crate::wait_for("a leader", || {
+            let status = self.pawlgate.run(&["cluster", "status", "--json"]).unwrap_or_default();
+            let members: Vec<serde_json::Value> = serde_json::from_str(&status).unwrap_or_default();
+            let leader = members.iter().find(|member| member["state"] == "leader" && member["has_quorum"] == true);
+            Ok(leader.and_then(|leader| self.controls.iter().position(|control| leader["url"] == control.url)))
+        })
     }
 }

@@ -1,4 +1,4 @@
-use std::{os::unix::process::CommandExt, process::Command};
+use std::{os::unix::process::CommandExt, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use nix::{
@@ -21,17 +21,12 @@ impl Postgres {
     /// `settings` are given as `name=value`.
     pub fn start(settings: &[&str]) -> Result<Self> {
         let (folder, port) = (tempfile::Builder::new().prefix("pawlgate-postgres-").tempdir()?, free_port());
-        // Postgres will not run as root.
-        let owner = if geteuid().is_root() {
-            Some(User::from_name("nobody")?.context("there is no user `nobody`")?)
-        } else {
-            None
-        };
+        Self::give_to_its_user(folder.path())?;
+        let owner = owner()?;
         let command = |program: &str| {
             let mut command = Command::new(find_program(program)?);
             command.current_dir(folder.path()).args(["-D", "data"]).env("LC_ALL", "C");
             if let Some(owner) = &owner {
-                std::os::unix::fs::chown(folder.path(), Some(owner.uid.as_raw()), None)?;
                 command.uid(owner.uid.as_raw()).gid(owner.gid.as_raw());
             }
             anyhow::Ok(command)
@@ -48,9 +43,18 @@ impl Postgres {
         Ok(Self { url: format!("postgres://postgres@127.0.0.1:{port}/postgres"), process, _folder: folder })
     }
 
+    pub fn give_to_its_user(path: &Path) -> Result<()> {
+        Ok(std::os::unix::fs::chown(path, owner()?.map(|owner| owner.uid.as_raw()), None)?)
+    }
+
     pub fn restart(&mut self) -> Result<()> {
         let starts = self.process.log().matches(READY).count();
         self.process.restart()?;
         self.process.wait_until(|process| process.log().matches(READY).count() > starts)
     }
+}
+
+/// Postgres will not run as root.
+fn owner() -> Result<Option<User>> {
+    geteuid().is_root().then(|| User::from_name("nobody")?.context("there is no user `nobody`")).transpose()
 }

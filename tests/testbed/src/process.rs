@@ -50,6 +50,10 @@ impl Process {
         self.child.id()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
     }
@@ -94,7 +98,7 @@ impl Process {
 
     fn signal(&mut self, signal: Signal) {
         // Once it has been waited for, its id may be another's.
-        if let Ok(None) = self.child.try_wait() {
+        if !self.has_ended() {
             kill(Pid::from_raw(self.child.id().cast_signed()), signal).ok();
         }
     }

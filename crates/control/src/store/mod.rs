@@ -2,6 +2,7 @@
 //! in the SQL that both understand; only the bulk insert differs.
 
 mod audit;
+mod changes;
 mod nodes;
 mod policies;
 
@@ -40,24 +41,55 @@ macro_rules! on_pool {
 use on_pool;
 
 impl Store {
-    /// Connects, and brings the tables up to date. Several nodes may do so at once.
-    pub async fn postgres(url: &str) -> anyhow::Result<Self> {
+    /// Does not connect yet. Where the URL names no `sslrootcert`, `extra_roots`, in PEM, stand in.
+    pub fn postgres(url: &str, extra_roots: &[u8]) -> anyhow::Result<Self> {
         anyhow::ensure!(
             url.starts_with("postgres://") || url.starts_with("postgresql://"),
             "a Postgres URL begins with `postgres://`"
         );
-        let options =
+        let mut options =
             url.parse::<PgConnectOptions>().context("the Postgres URL is malformed")?.application_name("pawlgate");
+        if !extra_roots.is_empty() && !url.contains("sslrootcert") {
+            options = options.ssl_root_cert_from_pem(extra_roots.into());
+        }
         let options = options.disable_statement_logging().options([("client_min_messages", "warning")]);
-        // On a connection of its own, whose error names the cause where a pool's would only say that it timed out.
-        let mut connection = options.connect().await.map_err(|error| {
-            let cause = error.as_database_error().map_or_else(|| error.to_string(), |refusal| refusal.message().into());
-            anyhow::anyhow!("cannot connect to Postgres: {cause}")
-        })?;
-        sqlx::migrate!("../../migrations/postgres").run(&mut connection).await.map_err(explain)?;
         Ok(Self(Pool::Postgres(
             PgPoolOptions::new().max_connections(8).acquire_timeout(ACQUIRE_TIMEOUT).connect_lazy_with(options),
         )))
+    }
+
+    /// Brings the tables up to date. Several nodes may do so at once. The inner error is that the
+    /// store cannot be reached, which may pass.
+    pub async fn migrate(&self) -> anyhow::Result<anyhow::Result<()>> {
+        let migrated = match &self.0 {
+            Pool::Sqlite(pool) => sqlx::migrate!("../../migrations/sqlite").run(pool).await,
+            // On a connection of its own, whose error names the cause where a pool's would only say that it timed out.
+            Pool::Postgres(pool) => match tokio::time::timeout(ACQUIRE_TIMEOUT, pool.connect_options().connect()).await
+            {
+                Ok(Ok(mut connection)) => {
+                    sqlx::migrate!("../../migrations/postgres").run_direct(None, &mut connection, false).await
+                }
+                Ok(Err(error)) => {
+                    let cause =
+                        error.as_database_error().map_or_else(|| error.to_string(), |refusal| refusal.message().into());
+                    return Ok(Err(anyhow::anyhow!("cannot connect to Postgres: {cause}")));
+                }
+                Err(_) => return Ok(Err(anyhow::anyhow!("cannot connect to Postgres: it does not answer"))),
+            },
+        };
+        migrated.map(Ok).map_err(explain)
+    }
+
+    /// [`Self::migrate`], for as long as it takes.
+    pub(crate) async fn migrated(&self) -> anyhow::Result<()> {
+        let mut is_logged = false;
+        while let Err(error) = self.migrate().await? {
+            if !std::mem::replace(&mut is_logged, true) {
+                tracing::error!("halts and breakers work, and the rest waits: {error}");
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        Ok(())
     }
 
     pub async fn sqlite(file: &Path) -> anyhow::Result<Self> {
@@ -66,7 +98,6 @@ impl Store {
         let options = options.busy_timeout(Duration::from_secs(30)).disable_statement_logging();
         let pool = SqlitePoolOptions::new().max_connections(4).connect_with(options).await;
         let pool = pool.with_context(|| format!("cannot open {}", file.display()))?;
-        sqlx::migrate!("../../migrations/sqlite").run(&pool).await.map_err(explain)?;
         Ok(Self(Pool::Sqlite(pool)))
     }
 }

@@ -23,7 +23,7 @@ pub(super) fn answer(
             let response = match request {
                 Some(Request::Begin(request)) => door.begin(&request, token).await.map(Response::Begin),
                 Some(Request::Finish(request)) => door.finish(request).await.map(Response::Finish),
-                Some(Request::Renew(request)) => door.renew(&request).map(Response::Renew),
+                Some(Request::Renew(request)) => door.renew(&request).await.map(Response::Renew),
                 None => Err(Status::invalid_argument("a request needs one of `begin`, `finish` and `renew`")),
             };
             let failed = |status: Status| {

@@ -1,6 +1,6 @@
 //! Turns gRPC requests into calls, and the engine's answers into messages.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use api::*;
 use engine::{Call, Ticket, Unidentified};
@@ -41,7 +41,7 @@ impl Door {
     }
 
     pub(super) async fn finish(&self, request: FinishRequest) -> Result<FinishResponse, Status> {
-        let ticket = open_permit(&*self.live()?, &request.permit)?;
+        let (_, ticket) = self.open_permit(&request.permit).await?;
         let status = if request.is_error { engine::Status::Error } else { engine::Status::Ok };
         let outcome = match self.gateway.engine.finish(ticket, status).await {
             Ok(()) => finish_response::Outcome::Result(request.result),
@@ -50,9 +50,8 @@ impl Door {
         Ok(FinishResponse { outcome: Some(outcome) })
     }
 
-    pub(super) fn renew(&self, request: &RenewRequest) -> Result<RenewResponse, Status> {
-        let live = self.live()?;
-        let mut ticket = open_permit(&live, &request.permit)?;
+    pub(super) async fn renew(&self, request: &RenewRequest) -> Result<RenewResponse, Status> {
+        let (live, mut ticket) = self.open_permit(&request.permit).await?;
         if ticket.has_expired() {
             return Err(Status::failed_precondition("the permit has expired; renew it within the tool's `timeout`"));
         }
@@ -94,17 +93,28 @@ impl Door {
         self.gateway.active.live().ok_or_else(|| Status::unavailable("this enforcer has no policy yet"))
     }
 
+    async fn open_permit(&self, permit: &str) -> Result<(Arc<Live>, Ticket), Status> {
+        let open = || self.live().map(|live| live.revision.keys.open(permit.as_bytes()).map(|ticket| (live, ticket)));
+        if let Some(opened) = open()? {
+            return Ok(opened);
+        }
+        // Another node may have had new keys a moment before this one.
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        open()?.ok_or_else(|| Status::unauthenticated("this is not a permit of this policy"))
+    }
+
     /// Verified for every request, so that a stream does not outlive its token.
     async fn identify(&self, token: Option<&[u8]>, tool: &str) -> Result<(Arc<Live>, Arc<Caller>), Status> {
         let live = self.live()?;
         let token = token.or_else(|| self.metadata.get(AUTHORIZATION).map(|value| bearer_token(value.as_bytes())));
-        let caller = live.revision.identify(token).await.map_err(|unidentified| match unidentified {
-            Unidentified::NoToken => {
-                Status::unauthenticated("send an agent token as `authorization: Bearer …`; `pawlgate token` makes one")
-            }
-            Unidentified::Invalid(reason) => Status::unauthenticated(reason),
-            Unidentified::Unavailable(reason) => Status::unavailable(reason),
-        })?;
+        let caller =
+            self.gateway.engine.identify(&live.revision, token).await.map_err(|unidentified| match unidentified {
+                Unidentified::NoToken => Status::unauthenticated(
+                    "send an agent token as `authorization: Bearer …`; `pawlgate token` makes one",
+                ),
+                Unidentified::Invalid(reason) => Status::unauthenticated(reason),
+                Unidentified::Unavailable(reason) => Status::unavailable(reason),
+            })?;
         Ok((self.gateway.active.with_tools(live, &caller, Some(tool)).await, caller))
     }
 
@@ -123,13 +133,6 @@ impl Door {
         let arguments = if arguments.is_empty() { "{}" } else { arguments };
         Ok(Call { caller, address: &self.address, door: engine::Door::Grpc, conversation, tool, arguments })
     }
-}
-
-fn open_permit(live: &Live, permit: &str) -> Result<Ticket, Status> {
-    live.revision
-        .keys
-        .open(permit.as_bytes())
-        .ok_or_else(|| Status::unauthenticated("this is not a permit of this policy"))
 }
 
 fn to_message(engine::Refusal { code, rule, message, retryable, retry_after_ms }: engine::Refusal) -> Refusal {

@@ -54,7 +54,7 @@ impl EnforcerService for Service {
 
     async fn renew(&self, request: Request<RenewRequest>) -> Result<Response<RenewResponse>, Status> {
         let (door, request) = self.open(request);
-        door.renew(&request).map(Response::new)
+        door.renew(&request).await.map(Response::new)
     }
 
     async fn decide(&self, request: Request<Streaming<DecideRequest>>) -> Result<Response<Self::DecideStream>, Status> {

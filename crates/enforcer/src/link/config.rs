@@ -7,6 +7,12 @@ use gateway::{Gateway, Update};
 use policy::{Listing, Policy};
 use tonic::Status;
 
+#[derive(Default)]
+pub(super) struct Arrival {
+    pub(super) config: Config,
+    pub(super) keyring: Option<String>,
+}
+
 pub(super) struct Applier {
     gateway: Arc<Gateway>,
     /// A version that compiled and could not be put in force, with the reason that was given.
@@ -23,18 +29,18 @@ impl Applier {
     }
 
     /// Returns what to tell the control plane, if there is anything new.
-    pub(super) async fn apply(&mut self, config: Config) -> Result<Option<Ack>, Status> {
+    pub(super) async fn apply(&mut self, arrival: Arrival) -> Result<serde_json::Result<Option<Ack>>, Status> {
         let mut taken = Self { gateway: Arc::clone(&self.gateway), refused: self.refused.take() };
         // A large policy takes a while to compile, and calls must not wait for that.
-        let done = tokio::task::spawn_blocking(move || (taken.apply_now(config), taken)).await;
+        let done = tokio::task::spawn_blocking(move || (taken.apply_now(arrival), taken)).await;
         let ack;
         (ack, *self) = done.map_err(|error| Status::internal(error.to_string()))?;
-        ack.map_err(|error| Status::internal(format!("what it sent cannot be read: {error}")))
+        Ok(ack)
     }
 
-    fn apply_now(&mut self, config: Config) -> serde_json::Result<Option<Ack>> {
+    fn apply_now(&mut self, Arrival { config, keyring }: Arrival) -> serde_json::Result<Option<Ack>> {
         let pins = config.pins.into_iter().map(|pin| Ok((pin.upstream, Arc::new(Listing::parse(pin.tools)?))));
-        let keys = config.keys.map(|keys| serde_json::from_str(&keys.keyring)).transpose()?;
+        let keys = keyring.map(|keyring| serde_json::from_str(&keyring)).transpose()?;
         let mut update = Update { policy: None, keys, pins: pins.collect::<serde_json::Result<_>>()? };
         let in_force = self.gateway.active.live().map_or(0, |live| live.revision.version);
 

@@ -1,19 +1,22 @@
 //! The link to the control plane. One loop connects, says what the node holds, and applies what
 //! comes. While it is down the node goes on with what it has, and its records wait in the spool.
 
+mod commands;
 mod config;
 mod credential;
+mod guards;
+mod session;
 mod shipper;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use api::{
-    Bearer, Command, CommandResult, Hello, SyncRequest, command, node_service_client::NodeServiceClient,
-    sync_request::Message as Up, sync_response::Message as Down,
+    Bearer, GetQuorumRequest, Hello, SyncRequest, node_service_client::NodeServiceClient, sync_request::Message as Up,
 };
-use config::Applier;
 use credential::Credential;
 use gateway::Gateway;
+use guards::Guarding;
+use session::Session;
 use shipper::Shipper;
 use spool::Spool;
 use tokio::{
@@ -25,12 +28,12 @@ use tonic::{Code, Status, Streaming, service::interceptor::InterceptedService, t
 
 use crate::Config;
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// A control node that takes longer than this to open the stream is passed over for the next.
-const OPEN_TIMEOUT: Duration = Duration::from_secs(3);
-/// A policy that could not be applied is tried again this often: a missing secret may have come.
-const RETRY_POLICY: Duration = Duration::from_secs(2);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// A control node that takes longer than this to answer is passed over for the next.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(2);
+/// How often a node whose control node is cut off asks the others whether they are too.
+const LOOK_ROUND_EVERY: Duration = Duration::from_millis(300);
 
 type Outbox = mpsc::Sender<Up>;
 
@@ -39,42 +42,33 @@ pub(crate) struct Link {
     control: Vec<Channel>,
     credential: Credential,
     gateway: Arc<Gateway>,
+    guarding: Guarding,
     shipper: Arc<Shipper>,
 }
 
 impl Link {
     pub(crate) fn new(config: Config, gateway: Arc<Gateway>, spool: Arc<Spool>) -> Self {
-        let credential = Credential::new(&config.data, config.join_token);
-        Self { name: config.name, control: config.control, credential, gateway, shipper: Arc::new(Shipper::new(spool)) }
+        let (credential, guarding) =
+            (Credential::new(&config.data, config.join_token), Guarding::new(Arc::clone(&gateway)));
+        Self {
+            name: config.name,
+            control: config.control,
+            credential,
+            gateway,
+            guarding,
+            shipper: Arc::new(Shipper::new(spool)),
+        }
     }
 
+    /// Returns only if the control plane turns the node away for good.
     pub(crate) async fn run(&self) -> anyhow::Error {
-        let (mut pause, mut last_error) = (FIRST_PAUSE, String::new());
-        // From a random one, so that a fleet spreads over the control nodes.
-        for channel in self.control.iter().cycle().skip(fastrand::usize(..self.control.len().max(1))) {
-            let opened = timeout(OPEN_TIMEOUT, self.open(channel))
-                .await
-                .unwrap_or_else(|_| Err(Status::unavailable("it does not answer")));
-            let status = match opened {
-                Ok((outbox, inbox)) => {
-                    tracing::info!("connected to the control plane");
-                    (pause, last_error) = (FIRST_PAUSE, String::new());
-                    let Err(status) = self.follow(&outbox, inbox).await;
-                    status
-                }
-                Err(status) if status.code() == Code::Unauthenticated && self.gateway.active.live().is_none() => {
-                    return anyhow::anyhow!("the control plane turned this node away: {}", status.message());
-                }
-                Err(status) => status,
-            };
-            if status.message() != last_error {
-                last_error = status.message().into();
-                tracing::warn!("no link to the control plane: {last_error}");
-            }
-            sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
-            pause = LONGEST_PAUSE.min(pause * 2);
-        }
-        anyhow::anyhow!("no control node was given")
+        let refusal = tokio::select! {
+            refusal = self.stay_connected() => refusal,
+            never = self.guarding.report_forever() => match never {},
+        };
+        self.gateway.active.withdraw();
+        self.sync_spool().await;
+        anyhow::anyhow!("the control plane turned this node away: {}", refusal.message())
     }
 
     pub(crate) async fn flushed(&self) {
@@ -87,19 +81,58 @@ impl Link {
         }
     }
 
+    async fn stay_connected(&self) -> Status {
+        let (mut pause, mut logged) = (FIRST_PAUSE, Vec::new());
+        // From a random one, so that a fleet spreads over the control nodes.
+        let mut index = fastrand::usize(..self.control.len().max(1));
+        while let Some(channel) = self.control.get(index) {
+            let status = match timeout(OPEN_TIMEOUT, self.open(channel)).await {
+                Ok(Ok((outbox, inbox))) => {
+                    tracing::info!("connected to the control plane");
+                    (pause, logged) = (FIRST_PAUSE, Vec::new());
+                    let ended = tokio::select! {
+                        Err(status) = Session { link: self, outbox }.follow(inbox) => Err(status),
+                        better = self.find_quorum(index) => Ok(better),
+                    };
+                    self.guarding.lose_link();
+                    match ended {
+                        Err(status) => status,
+                        Ok(better) => {
+                            tracing::warn!("leaving a control node that is cut off from its cluster");
+                            index = better;
+                            continue;
+                        }
+                    }
+                }
+                Ok(Err(status)) => status,
+                Err(_) => Status::unavailable("it does not answer"),
+            };
+            let never_served = self.gateway.active.live().is_none();
+            if status.code() == Code::PermissionDenied || status.code() == Code::Unauthenticated && never_served {
+                return status;
+            }
+            if !logged.iter().any(|message| message == status.message()) {
+                tracing::warn!("no link to the control plane: {}", status.message());
+                logged.push(status.message().to_owned());
+            }
+            sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+            (pause, index) = (LONGEST_PAUSE.min(pause * 2), (index + 1) % self.control.len());
+        }
+        Status::invalid_argument("no control node was given")
+    }
+
     async fn open(&self, channel: &Channel) -> Result<(Outbox, Streaming<api::SyncResponse>), Status> {
         let credential = self.credential.get(channel).await?;
-        let (outbox, requests) = mpsc::channel(16);
+        let (outbox, requests) = mpsc::channel(64);
         let hello = Up::Hello(Hello {
             name: self.name.clone(),
             software: env!("CARGO_PKG_VERSION").into(),
             applied_version: self.gateway.active.live().map_or(0, |live| live.revision.version),
             shared_ledger: self.gateway.engine.ledger().is_shared(),
+            provisional_halts: self.guarding.provisional_halts(),
         });
-        let requests = tokio_stream::once(hello)
-            .chain(ReceiverStream::new(requests))
-            .map(|message| SyncRequest { message: Some(message) });
-        match client(channel, &credential)?.sync(requests).await {
+        let requests = tokio_stream::once(hello).chain(ReceiverStream::new(requests));
+        match client(channel, &credential)?.sync(requests.map(|message| SyncRequest { message: Some(message) })).await {
             Ok(inbox) => Ok((outbox, inbox.into_inner())),
             Err(status) if status.code() == Code::Unauthenticated => {
                 self.credential.forget();
@@ -109,75 +142,24 @@ impl Link {
         }
     }
 
-    async fn follow(&self, outbox: &Outbox, inbox: Streaming<api::SyncResponse>) -> Result<Infallible, Status> {
-        tokio::select! {
-            ended = self.receive(outbox, inbox) => ended,
-            ended = self.report_listings(outbox) => ended,
-            ended = self.shipper.ship(outbox) => ended,
-        }
-    }
-
-    async fn receive(&self, outbox: &Outbox, mut inbox: Streaming<api::SyncResponse>) -> Result<Infallible, Status> {
-        let mut applier = Applier::new(Arc::clone(&self.gateway));
-        let mut retry = tokio::time::interval(RETRY_POLICY);
+    /// Returns when the control node in use has no quorum and another has. If none has, the node
+    /// stays, so that a halt given to its control node still reaches it.
+    async fn find_quorum(&self, in_use: usize) -> usize {
+        let has_quorum = async |channel| {
+            let answer = client(channel, &self.credential.get(channel).await?)?.get_quorum(GetQuorumRequest {}).await?;
+            Ok::<_, Status>(answer.into_inner().has_quorum)
+        };
         loop {
-            let message = tokio::select! {
-                message = inbox.message() => message?.ok_or_else(|| Status::unavailable("it ended the stream"))?.message,
-                _ = retry.tick() => Some(Down::Config(api::Config::default())).filter(|_| applier.has_refused()),
-            };
-            match message {
-                Some(Down::Config(config)) => {
-                    if let Some(ack) = applier.apply(config).await? {
-                        send(outbox, Up::Ack(ack)).await?;
-                    }
+            sleep(LOOK_ROUND_EVERY).await;
+            for (index, channel) in self.control.iter().enumerate().filter(|&(index, _)| index != in_use) {
+                let is_better = self.guarding.is_cut_off()
+                    && matches!(timeout(LOOK_ROUND_EVERY, has_quorum(channel)).await, Ok(Ok(true)));
+                if is_better && self.guarding.is_cut_off() {
+                    return index;
                 }
-                Some(Down::RecordsStored(position)) => self.shipper.acknowledge(position),
-                Some(Down::Command(command)) => {
-                    let (done, outbox) =
-                        (obey(command, Arc::clone(&self.gateway), Arc::clone(&self.shipper)), outbox.clone());
-                    tokio::spawn(async move {
-                        tokio::select! {
-                            result = done => drop(outbox.send(Up::CommandResult(result)).await),
-                            () = outbox.closed() => {}
-                        }
-                    });
-                }
-                Some(Down::Credential(credential)) => self.credential.replace(&credential),
-                None => {}
             }
         }
     }
-
-    async fn report_listings(&self, outbox: &Outbox) -> Result<Infallible, Status> {
-        let (mut listings, mut sent) = (self.gateway.active.listings(), policy::Catalog::new());
-        loop {
-            let current = listings.borrow_and_update().clone();
-            for (upstream, listing) in
-                current.iter().filter(|(name, listing)| sent.get(*name).is_none_or(|sent| !Arc::ptr_eq(sent, listing)))
-            {
-                send(outbox, Up::Listing(api::Listing { upstream: upstream.clone(), tools: listing.json.clone() }))
-                    .await?;
-            }
-            sent = current;
-            listings.changed().await.map_err(|_| Status::cancelled("the node is stopping"))?;
-        }
-    }
-}
-
-async fn obey(command: Command, gateway: Arc<Gateway>, shipper: Arc<Shipper>) -> CommandResult {
-    let mut result = CommandResult { id: command.id, ..CommandResult::default() };
-    match (command.command, gateway.active.live()) {
-        (Some(command::Command::Flush(_)), _) => shipper.flushed().await,
-        (Some(command::Command::Resume(filter)), Some(live)) => {
-            match gateway.engine.resume(&live.revision.policy.name, &filter).await {
-                Ok(resumed) => result.resumed = resumed,
-                Err(error) => result.error = error.to_string(),
-            }
-        }
-        (Some(_), None) => result.error = "the node has no policy yet".into(),
-        (None, _) => result.error = "the node is too old for this command".into(),
-    }
-    result
 }
 
 async fn send(outbox: &Outbox, message: Up) -> Result<(), Status> {

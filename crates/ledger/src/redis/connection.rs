@@ -8,9 +8,9 @@ use std::{
 use parking_lot::Mutex;
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, InfoDict, IntoConnectionInfo, Pipeline, RedisError,
-    RedisFuture, RedisResult, Value,
+    RedisFuture, RedisResult, TlsCertificates, Value,
     aio::{ConnectionLike, MultiplexedConnection},
-    cluster::ClusterClient,
+    cluster::{ClusterClient, ClusterClientBuilder},
     cluster_async::ClusterConnection,
     io::tcp::TcpSettings,
 };
@@ -37,6 +37,7 @@ enum Slot {
 
 pub(super) struct Link {
     info: ConnectionInfo,
+    tls: Option<TlsCertificates>,
     clock: Option<Clock>,
     slot: tokio::sync::Mutex<Slot>,
     is_cluster: OnceLock<bool>,
@@ -47,10 +48,12 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
+    pub(super) fn new(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
         let info =
             url.into_connection_info().map_err(|error| Error::Unsuitable(format!("not a Redis URL: {error}")))?;
+        let has_own_roots = url.starts_with("rediss:") && !roots.is_empty();
         Ok(Self {
+            tls: has_own_roots.then(|| TlsCertificates { client_tls: None, root_cert: Some(roots.into()) }),
             info: info.set_tcp_settings(TcpSettings::default().set_nodelay(true)),
             clock,
             slot: tokio::sync::Mutex::new(Slot::Empty),
@@ -136,7 +139,11 @@ impl Link {
         let failed = |error: RedisError| classify(&error);
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
-        let client = Client::open(self.info.clone()).map_err(failed)?;
+        let client = match self.tls.clone() {
+            Some(tls) => Client::build_with_tls(self.info.clone(), tls),
+            None => Client::open(self.info.clone()),
+        };
+        let client = client.map_err(failed)?;
         let mut single = client.get_multiplexed_async_connection_with_config(&config).await.map_err(failed)?;
         let info: InfoDict = redis::cmd("INFO").query_async(&mut single).await.map_err(failed)?;
         check_fitness(&info)?;
@@ -144,6 +151,7 @@ impl Link {
             return Ok(Connection::Single(single));
         }
         let builder = ClusterClient::builder([self.info.clone()]).tcp_settings(self.info.tcp_settings().clone());
+        let builder = self.tls.clone().into_iter().fold(builder, ClusterClientBuilder::certs);
         let client =
             builder.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2).build().map_err(failed)?;
         let mut cluster = client.get_async_connection().await.map_err(failed)?;

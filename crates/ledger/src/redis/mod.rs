@@ -25,8 +25,8 @@ pub(crate) struct Redis {
 }
 
 impl Redis {
-    pub(crate) fn start(url: &str, clock: Option<Clock>) -> Result<Self, Error> {
-        let link = Arc::new(Link::new(url, clock)?);
+    pub(crate) fn start(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
+        let link = Arc::new(Link::new(url, roots, clock)?);
         Ok(Self { queue: Queue::start(Arc::clone(&link)), link })
     }
 

@@ -49,7 +49,8 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
         (POLICY.replace("SHOP_URL", &shop_url), folder.path().join("support.yaml"), folder.path().join("data"));
     std::fs::write(&file, &policy)?;
     let stack = Stack::start(run_args(&args, &file, &data)?).await?;
-    let admin = operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token).await?;
+    let admin =
+        operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token, &Default::default()).await?;
     let mut story = Story { shop, policy, mcp: format!("{}/mcp", stack.url), admin, output };
 
     story.unguarded(&shop_url).await?;

@@ -1,13 +1,16 @@
 use std::io::{self, BufWriter, Write};
 
 use anyhow::Result;
-use api::{AuditedCall, ExportAuditRequest, Outcome};
+use api::{AuditedCall, Change, ExportAuditRequest, ListChangesRequest, Outcome};
 use chrono::SecondsFormat;
 use serde::Serialize;
-use serde_json::value::RawValue;
+use serde_json::{json, value::RawValue};
 use uuid::Uuid;
 
-use crate::{cli, output::timestamp};
+use crate::{
+    cli,
+    output::{Output, some, some_time, timestamp},
+};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -43,15 +46,44 @@ enum Command {
         #[arg(long, value_name = "ID")]
         conversation: Option<String>,
     },
+    /// List what operators and breakers have changed, oldest first
+    Changes {
+        /// From this time, or this long ago
+        #[arg(long, value_name = "TIME", value_parser = cli::time)]
+        since: Option<i64>,
+        /// At most this many of the latest
+        #[arg(long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=100_000))]
+        limit: u32,
+    },
 }
 
-pub(crate) async fn execute(args: Args) -> Result<()> {
-    let Command::Export { since, until, policy, tenant, user, tool, conversation } = args.command;
-    let [policy, tenant, user, tool, conversation] =
-        [policy, tenant, user, tool, conversation].map(Option::unwrap_or_default);
-    let (since_us, until_us) = (since.unwrap_or_default(), until.map_or(0, |until| until.max(1)));
-    let request = ExportAuditRequest { policy, tenant, user, tool, conversation, since_us, until_us };
-    let mut pages = args.connection.open().await?.export_audit(request).await?.into_inner();
+pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
+    let mut client = args.connection.open().await?;
+    match args.command {
+        Command::Export { since, until, policy, tenant, user, tool, conversation } => {
+            let [policy, tenant, user, tool, conversation] =
+                [policy, tenant, user, tool, conversation].map(Option::unwrap_or_default);
+            let (since_us, until_us) = (since.unwrap_or_default(), until.map_or(0, |until| until.max(1)));
+            export(client, ExportAuditRequest { policy, tenant, user, tool, conversation, since_us, until_us }).await
+        }
+        Command::Changes { since, limit } => {
+            let changes = client
+                .list_changes(ListChangesRequest { since_us: since.unwrap_or_default(), limit })
+                .await?
+                .into_inner()
+                .changes;
+            let row = |it: Change| json!({"time": some_time(it.at_us), "by": it.by, "action": it.action, "tenant": some(it.tenant), "detail": it.detail});
+            Ok(output.table(
+                changes.into_iter().map(row).collect(),
+                &["time", "by", "action", "tenant", "detail"],
+                "Nothing has been changed.",
+            )?)
+        }
+    }
+}
+
+async fn export(mut client: super::Client, request: ExportAuditRequest) -> Result<()> {
+    let mut pages = client.export_audit(request).await?.into_inner();
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout());
     while let Some(page) = pages.message().await? {
         for line in page.calls.iter().filter_map(Line::new) {
@@ -99,7 +131,7 @@ struct Ended<'a> {
 impl<'a> Line<'a> {
     fn new(call: &'a AuditedCall) -> Option<Self> {
         let decision = call.decision.as_ref()?;
-        let some = |text: &'a String| (!text.is_empty()).then_some(text.as_str());
+        let some = |text: &'a String| some(text.as_str());
         // In JSON a line break can only be space between tokens, and here it would end the line.
         let json = |text: &str| RawValue::from_string(text.replace(['\n', '\r'], " ")).ok();
         let ended = |it: &'a Outcome| Ended {

@@ -1,28 +1,33 @@
 //! The commands that talk to a control plane.
 
+pub(crate) mod access;
 pub(crate) mod audit;
+pub(crate) mod breakers;
+pub(crate) mod cluster;
 mod diff;
+pub(crate) mod halts;
 pub(crate) mod nodes;
 pub(crate) mod policy;
-pub(crate) mod resume;
+mod reach;
 pub(crate) mod token;
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
-use api::{Bearer, admin_service_client::AdminServiceClient};
-use tonic::{
-    service::interceptor::InterceptedService,
-    transport::{Channel, ClientTlsConfig, Endpoint},
-};
+use anyhow::{Result, anyhow};
+use api::{Bearer, WhoAmIRequest, admin_service_client::AdminServiceClient};
+use futures_util::{StreamExt, stream::FuturesUnordered};
+use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
-use crate::data;
+use crate::{data, tls::Roots};
+
+/// Of several control nodes, how long to look for one with a quorum before another will do.
+const LOOK_FOR_QUORUM: Duration = Duration::from_millis(300);
 
 pub(crate) type Client = AdminServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(clap::Args)]
 pub(crate) struct Connection {
-    /// The control plane; of several, the first that answers
+    /// The control plane; of several nodes, one that answers and has a quorum
     #[arg(long, global = true, value_name = "URL", value_delimiter = ',', help_heading = "Control plane")]
     control: Vec<String>,
     /// For --control; `pawlgate control admin-token` makes the first
@@ -31,55 +36,55 @@ pub(crate) struct Connection {
     /// The data folder of a `pawlgate run`, in place of those two [default: .pawlgate]
     #[arg(long, global = true, value_name = "DIR", help_heading = "Control plane")]
     data: Option<PathBuf>,
+    /// Also trust these authorities, in PEM
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Control plane")]
+    tls_ca: Option<PathBuf>,
 }
 
 impl Connection {
     pub(crate) async fn open(self) -> Result<Client> {
-        let (urls, token) = match (self.control.is_empty(), self.admin_token, self.data) {
-            (false, Some(token), _) => (self.control, token),
+        let (urls, token, tls_ca) = match (self.control.is_empty(), self.admin_token, self.data) {
+            (false, Some(token), _) => (self.control, token, self.tls_ca),
             (false, None, None) => {
                 return Err(anyhow!("--control needs --admin-token, or PAWLGATE_ADMIN_TOKEN"));
             }
             (is_local, token, folder) => {
                 let saved = data::read_admin(&folder.unwrap_or(data::DEFAULT.into()))?;
-                (if is_local { vec![saved.control] } else { self.control }, token.unwrap_or(saved.token))
+                (
+                    if is_local { vec![saved.control] } else { self.control },
+                    token.unwrap_or(saved.token),
+                    self.tls_ca.or(saved.tls_ca),
+                )
             }
         };
-        connect(&urls, &token).await
+        connect(&urls, &token, &Roots::read(tls_ca.as_deref())?).await
     }
 }
 
-pub(crate) async fn connect(urls: &[String], token: &str) -> Result<Client> {
+pub(crate) async fn connect(urls: &[String], token: &str, roots: &Roots) -> Result<Client> {
     let bearer = Bearer::new(token).map_err(|_| anyhow!("the admin token holds characters that no token has"))?;
-    let mut failure = anyhow!("no control plane was given");
-    for url in urls {
-        match endpoint(url)?.connect().await {
-            Ok(channel) => {
-                return Ok(AdminServiceClient::with_interceptor(channel, bearer)
-                    .max_decoding_message_size(api::MAX_CONTROL_MESSAGE));
+    let open = async |url: &String| {
+        let unreachable =
+            |error| anyhow!("cannot reach the control plane at {url}: {}", anyhow::Error::new(error).root_cause());
+        let channel = roots.endpoint(url)?.connect().await.map_err(unreachable)?;
+        let mut client = AdminServiceClient::with_interceptor(channel, bearer.clone())
+            .max_decoding_message_size(api::MAX_CONTROL_MESSAGE);
+        let will_do = urls.len() == 1 || client.who_am_i(WhoAmIRequest {}).await?.into_inner().has_quorum;
+        anyhow::Ok((client, will_do))
+    };
+    // All at once: in an emergency, a frozen node must cost no time.
+    let (mut attempts, mut best) =
+        (urls.iter().map(open).collect::<FuturesUnordered<_>>(), Err(anyhow!("no control plane was given")));
+    loop {
+        let patience = if best.is_ok() { LOOK_FOR_QUORUM } else { Duration::MAX };
+        match tokio::time::timeout(patience, attempts.next()).await {
+            Ok(Some(Ok((client, true)))) => return Ok(client),
+            Ok(Some(Ok((client, false)))) => best = best.or(Ok(client)),
+            // What a node said tells more than that another was silent.
+            Ok(Some(Err(error))) => {
+                best = best.map_err(|earlier| if earlier.is::<tonic::Status>() { earlier } else { error })
             }
-            Err(error) => {
-                failure = anyhow!("cannot reach the control plane at {url}: {}", anyhow::Error::new(error).root_cause())
-            }
+            Ok(None) | Err(_) => return best,
         }
     }
-    Err(failure)
-}
-
-/// A control node, with pings that notice a dead one within seconds.
-pub(crate) fn endpoint(url: &str) -> Result<Endpoint> {
-    ensure!(
-        url.starts_with("http://") || url.starts_with("https://"),
-        "`{url}` is not a URL; write one such as `http://127.0.0.1:7401`"
-    );
-    let endpoint = Endpoint::from_shared(url.to_owned()).with_context(|| format!("`{url}` is not a URL"))?;
-    let endpoint = if url.starts_with("https") {
-        endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?
-    } else {
-        endpoint
-    };
-    Ok(endpoint
-        .connect_timeout(Duration::from_secs(2))
-        .http2_keep_alive_interval(Duration::from_secs(2))
-        .keep_alive_timeout(Duration::from_secs(5)))
 }

@@ -5,17 +5,13 @@ use api::{
     AcceptToolsRequest, ApplyPolicyRequest, GetVersionRequest, ListVersionsRequest, RollbackPolicyRequest, Rollout,
     Version,
 };
-use chrono::SecondsFormat;
 use serde_json::{Value, json};
 
 use super::diff;
 use crate::{
-    output::{Output, timestamp},
+    output::{Output, some_time},
     policy_file,
 };
-
-/// The version is published, but not every live enforcer runs it.
-const EXIT_UNACKNOWLEDGED: u8 = 3;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -120,6 +116,7 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
             output.table(
                 versions.into_iter().map(row).collect(),
                 &["version", "time", "author", "restores", "message"],
+                "",
             )?;
         }
         Command::Show { version, which: Which { policy } } => {
@@ -182,25 +179,17 @@ fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> R
 }
 
 fn report(rollout: Option<Rollout>, output: Output) -> Result<ExitCode> {
-    let Rollout { policy, version, unchanged, acknowledged, unacknowledged } = rollout.unwrap_or_default();
-    let made = if unchanged { "already has this content" } else { "is published" };
-    let mut text = match acknowledged.len() + unacknowledged.len() {
-        0 => format!("Version {version} of `{policy}` {made}; no enforcer is connected."),
-        live => format!(
-            "Version {version} of `{policy}` {made}, and in force on {} of {live} enforcer(s).",
-            acknowledged.len()
-        ),
-    };
-    text.extend(unacknowledged.iter().map(|it| format!("\n  {} does not run it: {}", it.node, it.reason)));
-    let laggards: Vec<_> = unacknowledged.iter().map(|it| json!({"node": it.node, "reason": it.reason})).collect();
-    let json = json!({"policy": policy, "version": version, "unchanged": unchanged, "acknowledged": acknowledged, "unacknowledged": laggards});
-    output.print(&json, text)?;
-    Ok(if laggards.is_empty() { ExitCode::SUCCESS } else { EXIT_UNACKNOWLEDGED.into() })
+    let Rollout { policy, version, unchanged, reach } = rollout.unwrap_or_default();
+    let headline = format!(
+        "Version {version} of `{policy}` {};",
+        if unchanged { "already has this content" } else { "is published" }
+    );
+    super::reach::print(reach, json!({"policy": policy, "version": version, "unchanged": unchanged}), &headline, output)
 }
 
 fn row(Version { policy, version, author, message, created_at_us, restores }: Version) -> Value {
     json!({
-        "policy": policy, "version": version, "time": timestamp(created_at_us, SecondsFormat::Secs), "author": author,
+        "policy": policy, "version": version, "time": some_time(created_at_us), "author": author,
         "restores": (restores > 0).then_some(restores), "message": message,
     })
 }

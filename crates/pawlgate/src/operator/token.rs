@@ -1,20 +1,22 @@
-use std::time::Duration;
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
-use api::MintTokenRequest;
-use chrono::SecondsFormat;
+use api::{MintTokenRequest, RevokeTokenRequest};
 use serde_json::{Value, json};
 
-use crate::output::{Output, timestamp};
+use crate::output::{Output, some_time};
 
 #[derive(clap::Args)]
+#[command(subcommand_negates_reqs = true)]
 pub(crate) struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
     /// The person for whom the agent acts
-    #[arg(long)]
-    user: String,
+    #[arg(long, required = true)]
+    user: Option<String>,
     /// The user's organisation
-    #[arg(long)]
-    tenant: String,
+    #[arg(long, required = true)]
+    tenant: Option<String>,
     /// The agent's name
     #[arg(long)]
     agent: Option<String>,
@@ -37,6 +39,15 @@ pub(crate) struct Args {
     connection: super::Connection,
 }
 
+#[derive(clap::Subcommand)]
+enum Command {
+    /// End an agent token of any issuer, on every enforcer
+    Revoke {
+        /// The token, or `-` to read it from standard input
+        token: String,
+    },
+}
+
 fn claim(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=TEXT or KEY:=JSON")?;
     Ok(key
@@ -44,20 +55,26 @@ fn claim(text: &str) -> Result<(String, String), &'static str> {
         .map_or_else(|| (key.into(), Value::from(value).to_string()), |key| (key.into(), value.into())))
 }
 
-pub(crate) async fn mint(args: Args, output: Output) -> Result<()> {
+pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
+    let Some(Command::Revoke { token }) = args.command else {
+        return mint(args, output).await.map(|()| ExitCode::SUCCESS);
+    };
+    let token = if token == "-" { std::io::read_to_string(std::io::stdin())? } else { token };
+    let revoked = args.connection.open().await?.revoke_token(RevokeTokenRequest { token }).await?.into_inner();
+    super::reach::print(revoked.reach, json!({"revoked": true}), "The token is revoked;", output)
+}
+
+async fn mint(args: Args, output: Output) -> Result<()> {
     let request = MintTokenRequest {
-        user: args.user,
-        tenant: args.tenant,
+        user: args.user.unwrap_or_default(),
+        tenant: args.tenant.unwrap_or_default(),
         agent: args.agent.unwrap_or_default(),
         roles: args.role,
         scopes: args.scope,
         claims: args.claim.into_iter().collect(),
         conversation: args.conversation.unwrap_or_default(),
-        ttl_seconds: args.ttl.as_secs().max(1),
+        ttl_seconds: crate::cli::seconds(Some(args.ttl)),
     };
     let minted = args.connection.open().await?.mint_token(request).await?.into_inner();
-    Ok(output.print(
-        &json!({"token": minted.token, "expires_at": timestamp(minted.expires_at_us, SecondsFormat::Secs)}),
-        &minted.token,
-    )?)
+    Ok(output.print(&json!({"token": minted.token, "expires_at": some_time(minted.expires_at_us)}), &minted.token)?)
 }

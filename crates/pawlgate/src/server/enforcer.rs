@@ -10,7 +10,7 @@ use super::{
     Shared,
     port::{Port, Serving},
 };
-use crate::{cli, data, operator, output::Output};
+use crate::{cli, data, output::Output};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -67,17 +67,18 @@ pub(super) struct Membership {
 
 pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     let stop = super::stop_signal()?;
-    let port = Port::bind(args.doors.listen, args.shared.mesh)?;
+    let port = Port::bind(args.doors.listen, &args.shared.tls)?;
+    let roots = args.shared.roots()?;
     let (number, url) = (port.address.port(), port.url());
     let folder =
         data::Folder::open(&args.data.unwrap_or_else(|| format!("{}/enforcer-{number}", data::DEFAULT).into()))?;
     let host = nix::unistd::gethostname().unwrap_or_default();
     let membership = Membership {
         name: args.name.unwrap_or_else(|| format!("{}:{number}", host.display())),
-        control: args.control.iter().map(|url| Ok(operator::endpoint(url)?.connect_lazy())).collect::<Result<_>>()?,
+        control: args.control.iter().map(|url| Ok(roots.endpoint(url)?.connect_lazy())).collect::<Result<_>>()?,
         join_token: args.join_token,
     };
-    let mut node = Node::start(membership, args.doors, args.shared, &folder, port).await?;
+    let mut node = Node::start(membership, args.doors, &args.shared, &folder, port).await?;
     output.print(&json!({"enforcer": url}), format!("enforcer: {url}"))?;
     tokio::select! {
         () = stop => node.stop().await,
@@ -98,7 +99,7 @@ impl Node {
     pub(super) async fn start(
         membership: Membership,
         doors: Doors,
-        shared: Shared,
+        shared: &Shared,
         folder: &data::Folder,
         port: Port,
     ) -> Result<Self> {
@@ -113,6 +114,7 @@ impl Node {
             data: folder.part("enforcer")?,
             redis: doors.redis,
             secrets: doors.secrets,
+            extra_roots: shared.roots()?.0,
             max_request_bytes: doors.max_request_size,
             max_result_bytes: doors.max_result_size,
             max_json_depth: doors.max_json_depth.into(),

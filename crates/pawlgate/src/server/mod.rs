@@ -2,6 +2,7 @@
 
 mod control;
 mod enforcer;
+mod oidc;
 mod port;
 mod run;
 mod watch;
@@ -14,14 +15,21 @@ pub(crate) use enforcer::{Args as EnforcerArgs, execute as enforcer};
 pub(crate) use run::{Args as RunArgs, Stack, execute as run};
 use tokio::signal::unix::{SignalKind, signal};
 
-#[derive(Clone, Copy, clap::Args)]
+use crate::tls::{self, Roots};
+
+#[derive(clap::Args)]
 pub(crate) struct Shared {
-    /// Serve plain HTTP beyond loopback, because a mesh or a proxy in front provides TLS
-    #[arg(long)]
-    mesh: bool,
+    #[command(flatten)]
+    tls: tls::Args,
     /// The most records that may wait on disk; past it, calls are refused
     #[arg(long, default_value = "1GiB", value_name = "SIZE", value_parser = crate::cli::size, help_heading = "Limits")]
     max_spool_size: usize,
+}
+
+impl Shared {
+    fn roots(&self) -> Result<Roots> {
+        Roots::read(self.tls.tls_ca.as_deref())
+    }
 }
 
 /// Ends at SIGINT or SIGTERM. They are caught from the moment that this is called.

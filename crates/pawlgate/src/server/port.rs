@@ -16,16 +16,21 @@ use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+
+use crate::tls;
 
 /// Longer than the idle time of common clients and balancers, so that they close first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 const PING_EVERY: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
 
 pub(crate) struct Port {
     listener: TcpListener,
+    tls: Option<TlsAcceptor>,
     pub(crate) address: SocketAddr,
 }
 
@@ -35,10 +40,12 @@ pub(crate) struct Serving {
 }
 
 impl Port {
-    pub(crate) fn bind(address: SocketAddr, mesh: bool) -> Result<Self> {
+    pub(crate) fn bind(address: SocketAddr, settings: &tls::Args) -> Result<Self> {
+        let tls = settings.acceptor()?;
         ensure!(
-            address.ip().is_loopback() || mesh,
-            "{address} is not loopback, and tokens would cross the network in the clear; put TLS in front and pass --mesh"
+            address.ip().is_loopback() || tls.is_some() || settings.mesh,
+            "{address} is not loopback, and tokens would cross the network in the clear; give --tls-cert and --tls-key, \
+             or --mesh if something in front provides TLS"
         );
         // A call holds two sockets, and the usual soft limit is 1,024.
         getrlimit(Resource::RLIMIT_NOFILE)
@@ -51,19 +58,16 @@ impl Port {
             socket.listen(BACKLOG)
         };
         let listener = listen().with_context(|| format!("cannot listen on {address}"))?;
-        Ok(Self { address: listener.local_addr()?, listener })
+        Ok(Self { address: listener.local_addr()?, listener, tls })
     }
 
     /// How this machine reaches it.
     pub(crate) fn url(&self) -> String {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
         match self.address {
-            SocketAddr::V4(any) if any.ip().is_unspecified() => {
-                format!("http://127.0.0.1:{}", any.port())
-            }
-            SocketAddr::V6(any) if any.ip().is_unspecified() => {
-                format!("http://[::1]:{}", any.port())
-            }
-            address => format!("http://{address}"),
+            SocketAddr::V4(any) if any.ip().is_unspecified() => format!("{scheme}://127.0.0.1:{}", any.port()),
+            SocketAddr::V6(any) if any.ip().is_unspecified() => format!("{scheme}://[::1]:{}", any.port()),
+            address => format!("{scheme}://{address}"),
         }
     }
 
@@ -98,7 +102,14 @@ impl Port {
                     let response = handle(request, Arc::clone(&address));
                     async { Ok::<_, Infallible>(response.await) }
                 });
-                tokio::spawn(connections.watch(builder.serve_connection(TokioIo::new(stream), service).into_owned()));
+                let (builder, tls, watcher) = (builder.clone(), self.tls.clone(), connections.watcher());
+                tokio::spawn(async move {
+                    let Some(tls) = tls else {
+                        return watcher.watch(builder.serve_connection(TokioIo::new(stream), service)).await;
+                    };
+                    let stream = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await??;
+                    Box::pin(watcher.watch(builder.serve_connection(TokioIo::new(stream), service))).await
+                });
             }
             drop(self.listener);
             connections.shutdown().await;

@@ -12,7 +12,7 @@ use super::{
     port::Port,
     watch::Watcher,
 };
-use crate::{data, operator, output::Output, policy_file};
+use crate::{data, output::Output};
 
 /// After this it serves anyway, and `/readyz` says what is missing.
 const READY_PATIENCE: Duration = Duration::from_secs(5);
@@ -36,7 +36,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     shared: Shared,
     #[command(flatten)]
-    limit: policy_file::Limit,
+    plane: control_node::Plane,
 }
 
 pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
@@ -62,31 +62,29 @@ pub(crate) struct Stack {
 impl Stack {
     pub(crate) async fn start(args: Args) -> Result<Self> {
         let (agents, operators) =
-            (Port::bind(args.doors.listen, args.shared.mesh)?, Port::bind(args.admin_listen, args.shared.mesh)?);
+            (Port::bind(args.doors.listen, &args.shared.tls)?, Port::bind(args.admin_listen, &args.shared.tls)?);
         let folder = data::Folder::open(&args.data)?;
         let (root, control_data) = (folder.root()?, folder.part("control")?);
         let store = match &args.postgres {
-            Some(url) => Store::postgres(url).await?,
+            Some(url) => Store::postgres(url, &args.shared.roots()?.0)?,
             None => Store::sqlite(&control_data.join("store.sqlite")).await?,
         };
-        let (url, admin) =
-            (agents.url(), data::Admin { control: operators.url(), token: control::admin_token(&root, "admin") });
-        let (max_policy_bytes, spool_bytes) = (args.limit.max_policy_size, args.shared.max_spool_size as u64);
-        let control = control_node::Node::start(
-            control::Config { store, root, data: control_data, max_policy_bytes, spool_bytes },
-            operators,
-        )?;
+        store.migrate().await??;
+        let tls_ca = args.shared.tls.tls_ca.as_ref().map(std::path::absolute).transpose()?;
+        let admin = data::Admin { control: operators.url(), token: control::admin_token(&root, "admin"), tls_ca };
+        let (url, limit) = (agents.url(), args.plane.limit);
+        let parts = control_node::Parts { store, root, data: control_data, url: operators.url(), peers: Vec::new() };
+        let control = control_node::Node::start(parts, args.plane, &args.shared, operators).await?;
         folder.save_admin(&admin)?;
 
-        let watcher =
-            Watcher::start(control.control.clone(), args.file, args.limit, args.doors.secrets.clone()).await?;
+        let watcher = Watcher::start(control.control.clone(), args.file, limit, args.doors.secrets.clone()).await?;
         let membership = Membership {
             name: "run".into(),
-            control: vec![operator::endpoint(&admin.control)?.connect_lazy()],
+            control: vec![control.channel()],
             // It never leaves this process. Being the same at every start, it keeps the node its id.
-            join_token: control::join_token(&folder.root()?, &watcher.policy, u64::MAX),
+            join_token: control::join_token(&folder.root()?, control::OWN_JOIN_TOKEN, &watcher.policy, u64::MAX),
         };
-        let enforcer = enforcer::Node::start(membership, args.doors, args.shared, &folder, agents).await?;
+        let enforcer = enforcer::Node::start(membership, args.doors, &args.shared, &folder, agents).await?;
         let began = tokio::time::Instant::now();
         while enforcer.enforcer.unready().is_some() && began.elapsed() < READY_PATIENCE {
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -109,6 +107,7 @@ impl Stack {
             () = stop => {}
             () = self.watcher.follow() => {}
             error = &mut self.enforcer.link => return Err(error?),
+            error = &mut self.control.background => return Err(error?),
         }
         self.enforcer.stop().await;
         self.control.stop().await;

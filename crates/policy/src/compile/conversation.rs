@@ -1,10 +1,7 @@
-use std::time::Duration;
-
 use foldhash::HashMap;
 
 use crate::{Conversation, Diagnostics, document::Document, located::Maybe, tool::Tools};
 
-const COOL_DOWN: Duration = Duration::from_secs(300);
 /// The ledger reads and writes a conversation's latest calls at every call, so their number is bounded.
 const MAX_REPEATS: u32 = 1000;
 const MAX_CYCLES: u32 = 250;
@@ -47,7 +44,6 @@ pub(super) fn compile(document: &Document, tools: &Tools, faults: &mut Diagnosti
         repeats: bounded(&written.loops.repeats, 5, MAX_REPEATS),
         cycles: bounded(&written.loops.cycles, 3, MAX_CYCLES),
         failures: bounded(&written.loops.failures, 5, u32::MAX).into(),
-        cool_down: COOL_DOWN,
         longest_forbidden: forbidden_before.values().flatten().map(Vec::len).max().unwrap_or(0) as u32,
         forbidden_before,
         required,

@@ -38,9 +38,9 @@ pub(super) fn compile(
         };
         limits.push((limit, selected));
     }
-    // Of several refusals the first is reported, and a spent quota says more than a moment's rate.
+    // Of several refusals the first is reported: one with consequences goes first, and a spent quota says more than a moment's rate.
     limits.sort_by_key(|(limit, _)| {
-        (limit.on_exceed != crate::OnExceed::StopConversation, matches!(limit.kind, Kind::Rate { .. }))
+        (limit.on_exceed == crate::OnExceed::Refuse, matches!(limit.kind, Kind::Rate { .. }))
     });
     limits
 }

@@ -1,6 +1,7 @@
 //! From text to a [`Policy`]. Every part goes on after a fault, so that one run reports them all.
 
 mod arguments;
+mod breaker;
 mod conversation;
 mod identity;
 mod limits;

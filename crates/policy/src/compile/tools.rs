@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use breaker::Settings;
+
 use super::arguments::Known;
 use crate::{
     Diagnostics, Requirement, Tool,
@@ -16,10 +18,17 @@ const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(10);
 const IN_AGENT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) fn compile(document: &Document, faults: &mut Diagnostics) -> Tools {
-    Tools::new(document.tools.iter().map(|(name, tool)| compile_one(document, name, tool, faults)).collect())
+    let breaker = super::breaker::compile(&document.breaker, Settings::default(), faults);
+    Tools::new(document.tools.iter().map(|(name, tool)| compile_one(document, name, tool, breaker, faults)).collect())
 }
 
-fn compile_one(document: &Document, name: &At<String>, written: &document::Tool, faults: &mut Diagnostics) -> Tool {
+fn compile_one(
+    document: &Document,
+    name: &At<String>,
+    written: &document::Tool,
+    breaker: Settings,
+    faults: &mut Diagnostics,
+) -> Tool {
     let is_glob = glob::is_glob(name);
     if name.is_empty() || name.len() > crate::MAX_TOOL_NAME {
         faults.add(name.place, format!("a tool's name has 1 to {} bytes", crate::MAX_TOOL_NAME));
@@ -44,6 +53,8 @@ fn compile_one(document: &Document, name: &At<String>, written: &document::Tool,
         .value()
         .map(|max| (max, "conversation.max_calls_per_tool".into())));
     let usual_timeout = if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
+    let timeout =
+        written.timeout.get().and_then(|text| faults.ok(text.place, super::duration(text))).unwrap_or(usual_timeout);
     let names = |names: &[At<String>]| names.iter().map(|name| name.value.clone()).collect::<Vec<_>>();
     let set_args = written.set_args.iter().filter_map(|(name, value)| {
         Some((name.value.clone(), faults.ok(value.place, ValueTemplate::parse(value, &mut |_| {}))?))
@@ -54,11 +65,8 @@ fn compile_one(document: &Document, name: &At<String>, written: &document::Tool,
         name: name.value.clone(),
         effect: written.effect,
         upstream: written.upstream.value(),
-        timeout: written
-            .timeout
-            .get()
-            .and_then(|text| faults.ok(text.place, super::duration(text)))
-            .unwrap_or(usual_timeout),
+        timeout,
+        breaker: super::breaker::compile(&written.breaker, breaker.for_timeout(timeout), faults),
         poll: written.poll,
         max_calls: cap.map(|(max, setting)| (max.into(), setting)),
         max_depth: max_depth.map(|depth| depth.value as usize),

@@ -145,6 +145,8 @@ fn other_settings_that_cannot_work_are_refused() {
         ("upstreams: {u: {mcp: 'http://x', headers: {A: '${secret:{args.x}}'}}}", "a secret's name is"),
         ("identity: {issuers: [{url: 'http://id.example', audience: a}]}", "`https://`"),
         ("identity: {issuers: [{url: 'https://id.example'}]}", "`audience` is required"),
+        ("breaker: {failure_rate: 20}", "such as `0.2`"),
+        ("  a: {effect: read, breaker: {cooldown: 1m}}", "closest is `cool_down`"),
         ("name: a/b", "the name of a policy"),
     ];
     assert_faults(&cases, |rest| format!("{rest}\nrules: []"));

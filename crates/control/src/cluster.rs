@@ -1,0 +1,210 @@
+//! Why any node can take any request: an [`Errand`] goes to the leader, and a [`Job`] to every node.
+
+use std::time::Duration;
+
+use api::{Conversation, Flush, Halt, Member, Node, Reach, StoppedFilter, command::Command};
+use futures_util::future::join_all;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokio::time::{Instant, sleep, timeout};
+use tonic::{Code, Status};
+
+use crate::{
+    Control,
+    breakers::Reported,
+    now_ms,
+    peers::{Address, Ask, decode, encode},
+    raft::Committed,
+    state::{Change, Proposal},
+};
+
+/// Long enough for an election.
+const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+/// One try at a leader that may have frozen must leave time for its successor.
+const ONE_TRY: Duration = Duration::from_millis(800);
+const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_millis(20);
+/// How long a change waits for enforcers.
+const GUARDS_WAIT: Duration = Duration::from_secs(1);
+const FLUSH_WAIT: Duration = Duration::from_secs(2);
+const REVIVE_WAIT: Duration = Duration::from_secs(30);
+/// Added to a job's own wait, for the way there and back.
+const TRAVEL: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Errand {
+    Commit(Box<Proposal>),
+    /// From the node with this id. The answer, the leader's index, tells it that it is in touch with a quorum.
+    Report(u64, Vec<Reported>),
+    AddMember(String),
+    RemoveMember(u64),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Job {
+    /// Read a policy from the store, and wait for its enforcers to answer to `version`.
+    AwaitVersion {
+        policy: String,
+        version: u64,
+        wait: Duration,
+    },
+    /// Wait for the enforcers of a policy, or of all, to hold the state at `index`.
+    AwaitGuards {
+        policy: String,
+        index: u64,
+    },
+    /// Get what enforcers have just recorded into the store.
+    Flush,
+    Revive {
+        policy: String,
+        filter: StoppedFilter,
+    },
+    Describe,
+}
+
+/// What nodes found. Each job fills in its own part.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Findings {
+    pub(crate) reach: Reach,
+    pub(crate) members: Vec<Member>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) resumed: Vec<Conversation>,
+    /// How many policies' conversations were looked at, and what kept others' from it.
+    pub(crate) searched: usize,
+    pub(crate) errors: Vec<String>,
+}
+
+impl Control {
+    /// Commits `change`, and waits until it is in force on the enforcers of `policy`, or of all if
+    /// that is empty. Returns the halts that it lifted.
+    pub(crate) async fn change(&self, change: Change, policy: &str) -> Result<(Vec<Halt>, Reach), Status> {
+        let Committed { index, outcome } = self.commit(change).await?;
+        let lifted = outcome.map_err(Status::failed_precondition)?;
+        Ok((lifted, self.everywhere(Job::AwaitGuards { policy: policy.into(), index }).await.reach))
+    }
+
+    pub(crate) async fn commit(&self, change: Change) -> Result<Committed, Status> {
+        self.at_leader(Errand::Commit(Box::new(Proposal { at_ms: now_ms(), change }))).await
+    }
+
+    /// Tries for as long as an election may take. Every errand is safe to repeat.
+    pub(crate) async fn at_leader<R: DeserializeOwned>(&self, errand: Errand) -> Result<R, Status> {
+        let deadline = Instant::now() + LEADER_PATIENCE;
+        loop {
+            match self.try_at_leader(errand.clone()).await {
+                Err(status) if status.code() == Code::Unavailable && Instant::now() < deadline => sleep(RETRY).await,
+                Err(status) if status.code() == Code::Unavailable => {
+                    return Err(Status::unavailable(
+                        "this control node cannot reach a quorum of its cluster; see `pawlgate cluster status`",
+                    ));
+                }
+                result => return result,
+            }
+        }
+    }
+
+    pub(crate) async fn try_at_leader<R: DeserializeOwned>(&self, errand: Errand) -> Result<R, Status> {
+        let leader = self.group.leader().ok_or_else(|| Status::unavailable("there is no leader"))?;
+        let patience =
+            if matches!(errand, Errand::Commit(_) | Errand::Report(..)) { ONE_TRY } else { MEMBERSHIP_TIMEOUT };
+        if leader.id != self.group.own.id {
+            return self.group.peers.ask(&leader, &Ask::Leader(errand), patience).await;
+        }
+        decode(
+            &timeout(patience, self.run_errand(errand))
+                .await
+                .map_err(|_| Status::unavailable("no quorum answered"))??,
+        )
+    }
+
+    pub(crate) async fn run_errand(&self, errand: Errand) -> Result<Vec<u8>, Status> {
+        match errand {
+            _ if !self.group.leads() => Err(Status::unavailable("it does not lead a quorum")),
+            Errand::Commit(proposal) => encode(&self.group.commit(*proposal).await?),
+            Errand::Report(from, _) if self.group.members().iter().all(|member| member.id != from) => {
+                Err(Status::unavailable("this node is not a member"))
+            }
+            Errand::Report(_, reports) => {
+                let state = self.group.current();
+                self.breakers.take(&state, reports);
+                encode(&state.index)
+            }
+            Errand::AddMember(url) => self.group.add_member(&url).await.and(encode(&())),
+            Errand::RemoveMember(id) => self.group.remove_member(id).await.and(encode(&())),
+        }
+    }
+
+    /// Needs no quorum: it reaches the nodes that it can, and names the others.
+    pub(crate) async fn everywhere(&self, job: Job) -> Findings {
+        let wait = match &job {
+            Job::AwaitVersion { wait, .. } => *wait,
+            Job::AwaitGuards { .. } => GUARDS_WAIT,
+            Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
+            Job::Revive { .. } => REVIVE_WAIT,
+            Job::Describe => Duration::ZERO,
+        };
+        let ask = Ask::Own(job.clone());
+        let others: Vec<Address> =
+            self.group.members().into_iter().filter(|member| member.id != self.group.own.id).collect();
+        let asked = join_all(others.iter().map(|peer| self.group.peers.ask::<Findings>(peer, &ask, wait + TRAVEL)));
+        let (mut all, answers) = tokio::join!(self.do_job(job), asked);
+        for (peer, answer) in others.into_iter().zip(answers) {
+            match answer {
+                Ok(found) => all.merge(found),
+                Err(_) => all.reach.unreachable.push(peer.url),
+            }
+        }
+        all.reach.acknowledged.sort();
+        all.reach.unacknowledged.sort_by(|a, b| a.node.cmp(&b.node));
+        all
+    }
+
+    pub(crate) async fn do_job(&self, job: Job) -> Findings {
+        let mut found = Findings::default();
+        match job {
+            Job::AwaitVersion { policy, version, wait } => {
+                let deadline = Instant::now() + wait;
+                // If this fails the poll catches up, and the enforcers are named as not having answered.
+                timeout(wait, self.publications.refresh(&self.store, &policy)).await.ok();
+                found.reach = self.fleet.await_version(&policy, version, deadline).await;
+            }
+            Job::AwaitGuards { policy, index } => {
+                let deadline = Instant::now() + GUARDS_WAIT;
+                let serial = timeout(GUARDS_WAIT, self.views.serial_at(index)).await.unwrap_or(u64::MAX);
+                found.reach = self.fleet.await_guards(&policy, serial, deadline).await;
+            }
+            Job::Flush => {
+                self.fleet.command_all(&Command::Flush(Flush {}), FLUSH_WAIT).await;
+                self.audit.stored().await;
+            }
+            // Only enforcers reach the ledger.
+            Job::Revive { policy, filter } => {
+                for result in self.fleet.command_each_policy(&policy, &Command::Resume(filter), REVIVE_WAIT).await {
+                    found.searched += usize::from(result.error.is_empty());
+                    found.errors.extend(Some(result.error).filter(|error| !error.is_empty()));
+                    found.resumed.extend(result.resumed);
+                }
+            }
+            Job::Describe => {
+                found.nodes = self.fleet.nodes();
+                found.members.push(Member {
+                    enforcers: found.nodes.len() as u32,
+                    has_quorum: self.views.has_quorum(),
+                    ..self.group.describe()
+                });
+            }
+        }
+        found
+    }
+}
+
+impl Findings {
+    fn merge(&mut self, other: Self) {
+        self.reach.acknowledged.extend(other.reach.acknowledged);
+        self.reach.unacknowledged.extend(other.reach.unacknowledged);
+        self.members.extend(other.members);
+        self.nodes.extend(other.nodes);
+        self.resumed.extend(other.resumed);
+        self.searched += other.searched;
+        self.errors.extend(other.errors);
+    }
+}

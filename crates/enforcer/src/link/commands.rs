@@ -1,0 +1,33 @@
+use std::sync::Arc;
+
+use api::{Command, CommandResult, command::Command as Kind, sync_request::Message};
+use gateway::Gateway;
+
+use super::{Outbox, shipper::Shipper};
+
+/// Carries `command` out in the background, and answers unless the stream has ended by then.
+pub(super) fn obey(command: Command, gateway: Arc<Gateway>, shipper: Arc<Shipper>, outbox: Outbox) {
+    tokio::spawn(async move {
+        tokio::select! {
+            result = carry_out(command, &gateway, &shipper) => drop(outbox.send(Message::CommandResult(result)).await),
+            () = outbox.closed() => {}
+        }
+    });
+}
+
+async fn carry_out(command: Command, gateway: &Gateway, shipper: &Shipper) -> CommandResult {
+    let mut result = CommandResult { id: command.id, ..CommandResult::default() };
+    match (command.command, gateway.active.live()) {
+        (Some(Kind::Flush(_)), _) => shipper.flushed().await,
+        (Some(Kind::Resume(filter)), Some(live)) => {
+            match gateway.engine.resume(&live.revision.policy.name, &filter).await {
+                Ok(resumed) => result.resumed = resumed,
+                Err(error) => result.error = error.to_string(),
+            }
+        }
+        // It has stopped no conversation.
+        (Some(Kind::Resume(_)), None) => {}
+        (None, _) => result.error = "the node is too old for this command".into(),
+    }
+    result
+}

@@ -1,0 +1,234 @@
+//! How fast the control plane acts on a fleet. Every enforcer is a process of its own.
+
+use std::{
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use api::{admin_service_client::AdminServiceClient, enforcer_service_client::EnforcerServiceClient, *};
+use comfy_table::{Table, presets};
+use futures_util::future::try_join_all;
+use serde::Serialize;
+use testbed::{Cluster, Node, Pawlgate, Postgres, Redis, free_port};
+use tokio::time::sleep;
+use tonic::{service::interceptor::InterceptedService, transport::Channel};
+
+use crate::{
+    mock::Mock,
+    workload::{self, TOOL},
+};
+
+/// The default of a breaker's `min_calls`.
+const FAILURES: usize = 20;
+/// Lets what one measurement set off die down before the next.
+const PAUSE: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(30);
+
+type Connection = InterceptedService<Channel, Bearer>;
+
+#[derive(clap::Args)]
+#[group(id = "fleet")]
+pub(crate) struct Args {
+    /// Enforcers, spread over three control nodes
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..=500))]
+    enforcers: u16,
+    /// Measurements of each kind; the leader is killed a tenth as often
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// Rules in the policy, with a tool for every two
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(10..))]
+    rules: u32,
+}
+
+#[derive(Serialize)]
+struct Row {
+    what: &'static str,
+    samples: usize,
+    p50_ms: f64,
+    p99_ms: f64,
+    max_ms: f64,
+}
+
+struct Fleet {
+    cluster: Cluster,
+    mock: Mock,
+    admins: Vec<AdminServiceClient<Connection>>,
+    agents: Vec<EnforcerServiceClient<Connection>>,
+    policy: String,
+}
+
+pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()> {
+    let mut fleet = Fleet::start(&args, binary)?;
+    let [mut publish, mut rollback, mut halt, mut breaker, mut failover] = [const { Vec::new() }; 5];
+    for round in 0..usize::from(args.rounds) {
+        eprint!("round {}\r", round + 1);
+        let (published, rolled_back) = fleet.publish_and_roll_back(round).await?;
+        publish.push(published);
+        rollback.push(rolled_back);
+        halt.push(fleet.halt(round).await?);
+        breaker.push(fleet.open_breaker(round).await?);
+    }
+    for _ in 0..args.rounds.div_ceil(10) {
+        failover.push(fleet.kill_leader().await?);
+    }
+    let rows = [
+        row("A publish is in force everywhere", publish),
+        row("A rollback is in force everywhere", rollback),
+        row("A halt is in force everywhere", halt),
+        row("A breaker is open everywhere", breaker),
+        row("A halt works after the leader is killed", failover),
+    ];
+    if json {
+        println!("{}", serde_json::to_string(&rows)?);
+        return Ok(());
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::ASCII_MARKDOWN).set_header(["Until", "Samples", "p50 ms", "p99 ms", "Max ms"]);
+    for Row { what, samples, p50_ms, p99_ms, max_ms } in rows {
+        table.add_row(
+            [what.into(), samples.to_string()].into_iter().chain([p50_ms, p99_ms, max_ms].map(|ms| format!("{ms:.0}"))),
+        );
+    }
+    println!("{table}");
+    Ok(())
+}
+
+fn row(what: &'static str, mut times: Vec<Duration>) -> Row {
+    times.sort();
+    let at = |percent: usize| {
+        times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map_or(0.0, |time| time.as_secs_f64() * 1e3)
+    };
+    Row { what, samples: times.len(), p50_ms: at(50), p99_ms: at(99), max_ms: at(100) }
+}
+
+impl Fleet {
+    fn start(args: &Args, binary: &Path) -> Result<Self> {
+        let mock = Mock::start(1024)?;
+        let (policy, ports) = (workload::policy(mock.port, args.rules), [(); 3].map(|()| free_port()));
+        let mut cluster =
+            Cluster::start(Pawlgate::new(binary)?, Postgres::start(&[])?, Redis::start(&[])?, &ports, &policy)?;
+        cluster.add_enforcers(args.enforcers.into())?;
+        let admin = cluster.pawlgate.run(&["control", "admin-token", "--secret-file=secret"])?;
+        let agent = cluster.pawlgate.run(&[
+            "token",
+            "--user=u",
+            "--tenant=t",
+            "--role=support",
+            "--claim=region=eu",
+            "--ttl=24h",
+        ])?;
+        let connect = |node: &Node, token| {
+            anyhow::Ok(InterceptedService::new(
+                Channel::from_shared(node.url.clone())?.connect_lazy(),
+                Bearer::new(token)?,
+            ))
+        };
+        let admins = cluster
+            .controls
+            .iter()
+            .map(|node| connect(node, &admin).map(AdminServiceClient::new))
+            .collect::<Result<_>>()?;
+        let agents = cluster
+            .enforcers
+            .iter()
+            .map(|node| connect(node, &agent).map(EnforcerServiceClient::new))
+            .collect::<Result<_>>()?;
+        Ok(Self { cluster, mock, admins, agents, policy })
+    }
+
+    /// Each control node in turn, so that most requests go to a follower.
+    fn admin(&self, turn: usize) -> Result<AdminServiceClient<Connection>> {
+        self.admins.iter().cycle().nth(turn).cloned().context("no control node")
+    }
+
+    /// From the request until its answer, which comes once every enforcer has acknowledged.
+    async fn timed(&self, change: impl Future<Output = Result<Option<Reach>>>) -> Result<Duration> {
+        sleep(PAUSE).await;
+        let began = Instant::now();
+        let (reach, took) = (change.await?.unwrap_or_default(), began.elapsed());
+        ensure!(reach.acknowledged.len() == self.agents.len(), "not every enforcer acknowledged: {reach:?}");
+        Ok(took)
+    }
+
+    async fn publish_and_roll_back(&self, round: usize) -> Result<(Duration, Duration)> {
+        let (mut admin, source) = (self.admin(round)?, format!("{}# {round}\n", self.policy));
+        let reach = |rollout: Option<Rollout>| rollout.and_then(|rollout| rollout.reach);
+        let apply = async {
+            Ok(reach(
+                admin.apply_policy(ApplyPolicyRequest { source, ..Default::default() }).await?.into_inner().rollout,
+            ))
+        };
+        let published = self.timed(apply).await?;
+        let rollback =
+            async { Ok(reach(admin.rollback_policy(RollbackPolicyRequest::default()).await?.into_inner().rollout)) };
+        Ok((published, self.timed(rollback).await?))
+    }
+
+    async fn halt(&self, round: usize) -> Result<Duration> {
+        let mut admin = self.admin(round)?;
+        let took = self
+            .timed(async {
+                Ok(admin.add_halt(AddHaltRequest { all: true, ..Default::default() }).await?.into_inner().reach)
+            })
+            .await?;
+        ensure!(self.all_refuse("halted").await?, "an enforcer acknowledged a halt and does not obey it");
+        admin.resume(ResumeRequest { all: true, ..Default::default() }).await?;
+        Ok(took)
+    }
+
+    /// From the answer to the failing call that crosses the threshold, until every enforcer has been seen to refuse.
+    async fn open_breaker(&self, round: usize) -> Result<Duration> {
+        sleep(PAUSE).await;
+        self.mock.set_failing(true);
+        for (call, agent) in self.agents.iter().cycle().skip(round).take(FAILURES).enumerate() {
+            let request = CallRequest {
+                tool: TOOL.into(),
+                arguments: workload::arguments(0, "").into(),
+                conversation: format!("{round} {call}"),
+            };
+            let outcome = agent.clone().call(request).await?.into_inner().outcome;
+            ensure!(
+                matches!(&outcome, Some(call_response::Outcome::Refusal(it)) if it.code == "upstream_failed"),
+                "{outcome:?}"
+            );
+        }
+        let took = self.until_all_refuse("breaker_open", Instant::now()).await?;
+        self.mock.set_failing(false);
+        self.admin(round)?.set_breaker(SetBreakerRequest { tool: TOOL.into(), ..Default::default() }).await?;
+        Ok(took)
+    }
+
+    /// From the kill until a halt that is given to another node at once is committed and obeyed everywhere.
+    async fn kill_leader(&mut self) -> Result<Duration> {
+        let leader = self.cluster.leader()?;
+        let (mut admin, began) = (self.admin(leader + 1)?, Instant::now());
+        self.cluster.controls.get_mut(leader).context("no leader")?.process.kill();
+        let halt = admin.add_halt(AddHaltRequest { all: true, ..Default::default() }).await?.into_inner().halt;
+        ensure!(halt.is_some_and(|halt| !halt.provisional), "no new leader stood in time");
+        let took = self.until_all_refuse("halted", began).await?;
+        admin.resume(ResumeRequest { all: true, ..Default::default() }).await?;
+        self.cluster.controls.get_mut(leader).context("no leader")?.restart()?;
+        sleep(10 * PAUSE).await;
+        Ok(took)
+    }
+
+    async fn until_all_refuse(&self, code: &str, began: Instant) -> Result<Duration> {
+        while !self.all_refuse(code).await? {
+            ensure!(began.elapsed() < PATIENCE, "not every enforcer came to refuse with {code}");
+            sleep(Duration::from_millis(10)).await;
+        }
+        Ok(began.elapsed())
+    }
+
+    async fn all_refuse(&self, code: &str) -> Result<bool> {
+        let request = CheckRequest {
+            tool: TOOL.into(),
+            arguments: workload::arguments(0, "").into(),
+            conversation: String::new(),
+        };
+        let answers =
+            try_join_all(self.agents.iter().map(async |agent| agent.clone().check(request.clone()).await)).await?;
+        Ok(answers.iter().all(|answer| answer.get_ref().refusal.as_ref().is_some_and(|refusal| refusal.code == code)))
+    }
+}

@@ -31,7 +31,7 @@ type Connection = InterceptedService<Channel, Bearer>;
 #[group(id = "fleet")]
 pub(crate) struct Args {
     /// Enforcers, spread over three control nodes
-    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(1..=500))]
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u16).range(2..=500))]
     enforcers: u16,
     /// Measurements of each kind; the leader is killed a tenth as often
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
@@ -110,14 +110,18 @@ impl Fleet {
             Cluster::start(Pawlgate::new(binary)?, Postgres::start(&[])?, Redis::start(&[])?, &ports, &policy)?;
         cluster.add_enforcers(args.enforcers.into())?;
         let admin = cluster.pawlgate.run(&["control", "admin-token", "--secret-file=secret"])?;
-        let agent = cluster.pawlgate.run(&[
-            "token",
-            "--user=u",
-            "--tenant=t",
-            "--role=support",
-            "--claim=region=eu",
-            "--ttl=24h",
-        ])?;
+        let token = |user| {
+            cluster.pawlgate.run(&[
+                "token",
+                "--user",
+                user,
+                "--tenant=t",
+                "--role=support",
+                "--claim=region=eu",
+                "--ttl=24h",
+            ])
+        };
+        let users = [token("ann")?, token("bob")?];
         let connect = |node: &Node, token| {
             anyhow::Ok(InterceptedService::new(
                 Channel::from_shared(node.url.clone())?.connect_lazy(),
@@ -132,7 +136,8 @@ impl Fleet {
         let agents = cluster
             .enforcers
             .iter()
-            .map(|node| connect(node, &agent).map(EnforcerServiceClient::new))
+            .zip(users.iter().cycle())
+            .map(|(node, token)| connect(node, token).map(EnforcerServiceClient::new))
             .collect::<Result<_>>()?;
         Ok(Self { cluster, mock, admins, agents, policy })
     }

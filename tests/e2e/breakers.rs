@@ -45,10 +45,12 @@ async fn a_breaker_opens_on_the_sum_of_all_nodes_and_is_probed_fleet_wide() {
         ("ok".into(), json!(["9 of 9 calls failed"]))
     );
 
-    // A failed probe opens it again.
+    // Two users' failed probes open it again.
     reaches(&cluster, "half_open").await;
-    users[0].sees("a", "ok").await;
-    assert_eq!(call(&users[0], "a", "crash").await, "upstream_failed");
+    all_see(&users, "a", "ok").await;
+    for user in [&users[0], &users[3]] {
+        assert_eq!(call(user, "a", "crash").await, "upstream_failed");
+    }
     all_see(&users, "a", "breaker_open").await;
     all_see(&users, "a", "ok").await;
 
@@ -77,14 +79,13 @@ rules: [allow: {}]";
         let act = ["ok", "error"][round % 2];
         assert_eq!(call(&users[round % 3], "lookup", act).await, act);
         assert_eq!(call(&users[0], "strict", "error").await, "error");
-        assert_eq!(
-            [call(&users[0], "provoked", "crash").await, call(&users[1], "provoked", "ok").await],
-            ["upstream_failed", "ok"]
-        );
     }
     assert!(fail_until_open(&users, "broken", "error").await >= 20);
     assert_eq!(solo.pawlgate.column(&["breakers"], "tool"), json!(["broken"]));
     fail_until_open(&users[1..], "strict", "error").await;
+
+    fail_until_open(&users[..1], "provoked", "crash").await;
+    assert_eq!(call(&users[1], "provoked", "ok").await, "ok");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -121,9 +122,14 @@ async fn a_limit_or_an_operator_can_open_it() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_enforcer_that_is_cut_off_trips_and_probes_by_itself() {
-    let upstream = Upstream::start(&["a", "held"]).await;
-    let mut cluster = cluster(&upstream.open_policy("breaker: {min_calls: 5, cool_down: 1s}"), 1);
-    let agent = agents(&cluster, "ann");
+    let upstream = Upstream::start(&["a", "b", "held"]).await;
+    let mut cluster = cluster(
+        &upstream
+            .open_policy("breaker: {min_calls: 5}")
+            .replace("tools:\n", "tools:\n  a: {upstream: shop, effect: write, breaker: {cool_down: 1s}}\n"),
+        1,
+    );
+    let agent = [agents(&cluster, "ann"), agents(&cluster, "bob")].concat();
     cluster.pawlgate.run(&["breakers", "open", "held"]).unwrap();
     cluster.controls[0].process.kill();
 
@@ -136,4 +142,9 @@ async fn an_enforcer_that_is_cut_off_trips_and_probes_by_itself() {
     })
     .await;
     assert_eq!(agent[0].check("held").await, "breaker_open");
+
+    // Back in touch, it follows the cluster, where operators can see and reset what it does.
+    fail_until_open(&agent, "b", "crash").await;
+    cluster.controls[0].restart().unwrap();
+    agent[0].sees("b", "ok").await;
 }

@@ -89,6 +89,7 @@ async fn an_admin_token_is_stored_hashed_and_ends_when_revoked_or_expired() {
     let last = pawlgate.json(&["audit", "changes", "--limit", "1"]);
     assert_eq!(json!([last[0]["by"], last[0]["action"], last[0]["detail"]]), json!(["ann", "halt", "tool `a`: why"]));
 
+    assert_contains(&pawlgate.error(&["operators", "revoke", "anne"]), "no operator is named `anne`");
     let sealed = from_secret();
     pawlgate.run(&["operators", "revoke", "ann"]).unwrap();
     assert_eq!([status(&ann).await, status(&sealed).await, status(&from_secret()).await], [401, 401, 200]);
@@ -106,12 +107,16 @@ async fn a_limit_to_tenants_holds_for_all_that_an_operator_sees_and_does() {
         agent.grpc().begin(crate::grpc::begin("a", json!({}))).await.unwrap();
     }
     pawlgate.run(&["halt", "--tenant", "rival", "--user", "secret-name"]).unwrap();
-    pawlgate.run(&["halt", "--tool", "*b"]).unwrap();
+    pawlgate.run(&["halt", "--tool", "*b", "--reason", "rival leaked"]).unwrap();
 
     assert_eq!(pawlgate.json(&limited("resume --stopped"))["resumed"].as_array().unwrap().len(), 1);
     assert_eq!(pawlgate.json(&limited("halt --user ann"))["tenant"], "acme");
     assert_eq!([ours.check("a").await, theirs.check("a").await], ["halted", "conversation_stopped"]);
     assert_eq!(pawlgate.json(&limited("resume --tool *b"))["lifted"], json!([]));
+    pawlgate.run(&["halt", "--tenant", "acme"]).unwrap();
+    pawlgate.run(&["halt", "--agent", "rival-bot"]).unwrap();
+    assert_eq!(pawlgate.json(&limited("resume --all"))["lifted"], json!([]));
+    assert_eq!(pawlgate.json(&limited("resume --user ann"))["lifted"][0]["by"], "partner");
     for view in ["halts", "audit export", "audit changes"] {
         let shown = pawlgate.run(&limited(view)).unwrap();
         assert!(shown.contains("acme") && !shown.contains("rival"), "{shown}");

@@ -156,6 +156,7 @@ async fn a_minority_can_halt_and_publish_but_not_lift_or_close() {
     cluster.add_enforcers_at(&[free_port()], &["--control", &url]).unwrap();
     cluster.add_enforcers_at(&[free_port()], &["--control", &cluster.controls[others[0]].url.clone()]).unwrap();
     let [near, far] = <[Agent; 2]>::try_from(agents(&cluster, "ann")).ok().unwrap();
+    cluster.pawlgate.run(&at(&cluster.controls[alone], &["nodes", "list"])).unwrap();
     cluster.pawlgate.run(&["halt", "--tool", "old"]).unwrap();
     cluster.pawlgate.run(&["breakers", "open", "broken"]).unwrap();
 
@@ -168,12 +169,17 @@ async fn a_minority_can_halt_and_publish_but_not_lift_or_close() {
     assert_contains(str::from_utf8(&partial.stdout).unwrap(), "Partial halt of tool `new`");
     assert_eq!([near.check("new").await, far.check("new").await], ["halted", "ok"]);
     fs::write(cluster.pawlgate.path("next.yaml"), format!("{TOOLS}mode: enforce")).unwrap();
-    let published =
-        cluster.pawlgate.json(&at(&cluster.controls[alone], &["policy", "apply", "next.yaml", "--wait=2s"]));
+    let published = cluster
+        .pawlgate
+        .attempt(&at(&cluster.controls[alone], &["policy", "apply", "next.yaml", "--wait=2s", "--json"]))
+        .unwrap();
+    let published: Value = serde_json::from_slice(&published.stdout).unwrap();
     assert_eq!(
         [&published["acknowledged"], &published["unreachable"]].map(|nodes| nodes.as_array().unwrap().len()),
         [1, 2]
     );
+
+    assert_contains(published["unacknowledged"][0]["reason"].as_str().unwrap(), "its control node");
 
     // The partial halt outlasts a restart, and is committed when the partition heals. What was refused stays refused.
     cluster.controls[alone].restart().unwrap();
@@ -223,12 +229,15 @@ async fn an_enforcer_leaves_a_lost_node_and_never_goes_back_to_older_state() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_enforcer_leaves_a_node_that_is_alive_but_out_of_the_cluster() {
-    let cluster = cluster_with(pawlgate(), 3, TOOLS, 1);
+async fn a_removed_node_stops_and_its_enforcers_move() {
+    let mut cluster = cluster_with(pawlgate(), 3, TOOLS, 1);
     let holder = cluster.pawlgate.column(&["nodes", "list"], "control")[0].clone();
     let other = cluster.controls.iter().find(|control| holder != control.url).unwrap();
     cluster.pawlgate.run(&at(other, &["cluster", "remove", holder.as_str().unwrap()])).unwrap();
     eventually("a halt is committed", async || cluster.pawlgate.run(&at(other, &["halt", "--all"])).is_ok()).await;
+    let removed = cluster.controls.iter_mut().find(|control| holder == control.url).unwrap();
+    eventually("the removed node has stopped", async || removed.process.has_ended()).await;
+    assert_contains(&removed.process.log(), "has been removed from its cluster");
     agents(&cluster, "ann")[0].sees("a", "halted").await;
 }
 

@@ -119,4 +119,11 @@ async fn a_revoked_token_ends_on_every_enforcer_whoever_issued_it() {
         assert_eq!(verdicts(node).await, ["Unauthenticated", "Unauthenticated", "ok"]);
     }
     assert_contains(&cluster.pawlgate.error(&["token", "revoke", "pawl_operator_x"]), "not an agent token");
+
+    let join = cluster.pawlgate.run(&["nodes", "token"]).unwrap();
+    cluster.pawlgate.run(&["token", "revoke", &join]).unwrap();
+    assert_contains(
+        &cluster.pawlgate.error(&["enforcer", "--listen=127.0.0.1:0", "--join-token", &join]),
+        "was revoked",
+    );
 }

@@ -69,8 +69,8 @@ pub struct Breaker {
     pub standing: Standing,
     window: Window,
     probes: Tally,
-    /// When the first successful probe's fellows are overdue.
-    probes_due_ms: Option<u64>,
+    /// When the first probe's fellows are overdue, and the cool-down that then applies.
+    probes_due_ms: Option<(u64, u64)>,
 }
 
 impl Breaker {
@@ -80,40 +80,48 @@ impl Breaker {
 
     pub fn on_report(&mut self, report: &Report, now_ms: u64) -> Option<State> {
         let settings = &report.settings;
+        let is_counting =
+            matches!(self.standing.state, State::Closed | State::Open { cause: Cause::OneUser { .. }, .. });
         let cause = match (&self.standing.state, &report.limit) {
             _ if report.epoch != self.standing.epoch => None,
-            (State::Open { .. }, _) => None,
-            (_, Some(limit)) => Some(Cause::Limit(limit.clone())),
-            (State::Closed, None) => {
+            (_, None) if is_counting => {
                 self.window.add(&report.calls, settings, now_ms);
                 self.judge_calls(settings)
             }
-            (State::HalfOpen { cause }, None) => {
-                self.probes.merge(&report.probes, now_ms);
-                let (total, errors_count) =
-                    (self.probes.total(), settings.count_errors || matches!(cause, Cause::Errors { .. }));
-                let successes = if errors_count { total.ok } else { total.ok + total.errors };
-                if total.faults > 0 || errors_count && self.probes.failing_users() > 1 {
-                    Some(cause.clone())
-                } else if successes >= PROBES_PER_USER {
-                    return Some(State::Closed);
+            (State::Open { .. }, _) if !is_counting => None,
+            (_, Some(limit)) => Some(Cause::Limit(limit.clone())),
+            (state, None) => {
+                let errors_count = settings.count_errors || matches!(state.cause(), Some(Cause::Errors { .. }));
+                self.probes.merge(&if errors_count {
+                    report.probes.clone()
                 } else {
-                    self.probes_due_ms =
-                        self.probes_due_ms.or((successes > 0).then_some(now_ms + settings.probe_deadline_ms));
-                    None
+                    report.probes.with_errors_as_answers()
+                });
+                let total = self.probes.total();
+                if total.ok >= PROBES_PER_USER {
+                    return Some(State::Closed);
                 }
+                let due = (total.calls() > 0).then_some((now_ms + settings.probe_deadline_ms, settings.cool_down_ms));
+                self.probes_due_ms = self.probes_due_ms.or(due);
+                // One user's failed probes wait for the deadline, in case another's succeeds.
+                state.cause().filter(|_| self.probes.failing_users() > 1).cloned()
             }
         };
         cause.map(|cause| State::Open { cause, until_ms: Some(now_ms + settings.cool_down_ms) })
     }
 
     pub fn on_tick(&self, now_ms: u64) -> Option<State> {
-        match &self.standing.state {
-            State::Open { cause, until_ms: Some(until) } if now_ms >= *until => {
-                Some(State::HalfOpen { cause: cause.clone() })
+        match (&self.standing.state, self.probes_due_ms) {
+            (State::Open { until_ms, .. }, _) if until_ms.is_none_or(|until| now_ms < until) => None,
+            (State::Open { cause: Cause::OneUser { .. }, .. }, _) => Some(State::Closed),
+            (State::Open { cause, .. }, _) => Some(State::HalfOpen { cause: cause.clone() }),
+            // A quiet tool may get no more probes.
+            (State::HalfOpen { cause }, Some((due, cool_down_ms))) if now_ms >= due => {
+                Some(match self.probes.total().ok {
+                    0 => State::Open { cause: cause.clone(), until_ms: Some(now_ms + cool_down_ms) },
+                    _ => State::Closed,
+                })
             }
-            // A quiet tool may get no second probe.
-            State::HalfOpen { .. } if self.probes_due_ms.is_some_and(|due| now_ms >= due) => Some(State::Closed),
             _ => None,
         }
     }
@@ -133,12 +141,16 @@ impl Breaker {
             return None;
         }
         let users = self.window.merged();
-        // One user's faults count unless others have fared well since they began: with no other
-        // witness, an outage and a provocation look the same.
         if too_many_faults {
-            let (worst, rest) = users.without_worst(|counts| counts.faults);
-            if rest.faults_reach(settings.failure_rate) || rest.last_answer_ms < worst.first_fault_ms {
+            let (user, rest) = users.without_worst(|counts| counts.faults);
+            let blamed =
+                if let Some(Cause::OneUser { user, .. }) = self.standing.state.cause() { Some(*user) } else { None };
+            // It takes two witnesses to tell an outage from a provocation.
+            if rest.faults_reach(settings.failure_rate) || blamed.is_some_and(|blamed| blamed != user) {
                 return Some(Cause::Faults { failed: total.faults, calls });
+            }
+            if blamed.is_none() {
+                return Some(Cause::OneUser { user, failed: total.faults - rest.faults });
             }
         }
         // Anyone can provoke errors at will, so the others' must suffice.

@@ -29,19 +29,39 @@ pub enum State {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
-    Faults { failed: u64, calls: u64 },
-    Errors { failed: u64, calls: u64 },
+    Faults {
+        failed: u64,
+        calls: u64,
+    },
+    Errors {
+        failed: u64,
+        calls: u64,
+    },
+    /// The faults are those of the user with this hash, and it is open for that user alone.
+    OneUser {
+        user: u64,
+        failed: u64,
+    },
     Limit(String),
-    Operator { by: String, reason: String },
+    Operator {
+        by: String,
+        reason: String,
+    },
 }
 
 impl State {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Closed => "closed",
+            Self::Open { cause: Cause::OneUser { .. }, .. } => "open_for_one_user",
             Self::Open { .. } => "open",
             Self::HalfOpen { .. } => "half_open",
         }
+    }
+
+    /// What it means for the user with this hash.
+    pub fn for_user(&self, caller: u64) -> &Self {
+        if matches!(self.cause(), Some(Cause::OneUser { user, .. }) if *user != caller) { &Self::Closed } else { self }
     }
 
     pub fn cause(&self) -> Option<&Cause> {
@@ -64,6 +84,7 @@ impl fmt::Display for Cause {
         match self {
             Self::Faults { failed, calls } => write!(formatter, "{failed} of {calls} calls failed"),
             Self::Errors { failed, calls } => write!(formatter, "{failed} of {calls} calls ended in an error"),
+            Self::OneUser { failed, .. } => write!(formatter, "{failed} calls of one user failed"),
             Self::Limit(name) => write!(formatter, "the limit `{name}` was exceeded"),
             Self::Operator { by, reason } if reason.is_empty() => write!(formatter, "opened by {by}"),
             Self::Operator { by, reason } => write!(formatter, "opened by {by}: {reason}"),

@@ -28,9 +28,6 @@ pub(crate) struct Counts {
     pub(crate) ok: u64,
     pub(crate) errors: u64,
     pub(crate) faults: u64,
-    /// Times are those at which reports were merged.
-    pub(crate) first_fault_ms: Option<u64>,
-    pub(crate) last_answer_ms: Option<u64>,
 }
 
 impl Tally {
@@ -39,14 +36,12 @@ impl Tally {
         self.absorb(user, [Ending::Ok, Ending::Error, Ending::Fault].map(|kind| u64::from(kind == ending)).into());
     }
 
-    pub(crate) fn merge(&mut self, other: &Self, now_ms: u64) {
-        for (&user, &counts) in &other.0 {
-            let first_fault_ms = (counts.faults > 0).then_some(now_ms);
-            self.absorb(
-                user,
-                Counts { first_fault_ms, last_answer_ms: (counts.ok + counts.errors > 0).then_some(now_ms), ..counts },
-            );
-        }
+    pub(crate) fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&user, &counts)| self.absorb(user, counts));
+    }
+
+    pub(crate) fn with_errors_as_answers(&self) -> Self {
+        Self(self.0.iter().map(|(&user, it)| (user, [it.ok + it.errors, 0, it.faults].into())).collect())
     }
 
     /// Without bound, for judging a whole window.
@@ -62,11 +57,11 @@ impl Tally {
         self.0.values().filter(|counts| counts.failures() > 0).count()
     }
 
-    /// The counts of the user who is worst by `measure`, and those of all the others.
-    pub(crate) fn without_worst(&self, measure: fn(&Counts) -> u64) -> (Counts, Counts) {
+    /// The user who is worst by `measure`, and the counts of all the others.
+    pub(crate) fn without_worst(&self, measure: fn(&Counts) -> u64) -> (u64, Counts) {
         let worst = self.0.iter().filter(|&(&user, _)| user != OTHERS).max_by_key(|(_, counts)| measure(counts));
         let rest = self.0.iter().filter(|&(user, _)| worst.is_none_or(|(worst, _)| worst != user));
-        (worst.map(|(_, &counts)| counts).unwrap_or_default(), rest.map(|(_, counts)| counts).sum())
+        (worst.map_or(OTHERS, |(&user, _)| user), rest.map(|(_, counts)| counts).sum())
     }
 
     fn absorb(&mut self, user: u64, counts: Counts) {
@@ -96,8 +91,6 @@ impl Counts {
     pub(crate) fn add(&mut self, other: &Self) {
         (self.ok, self.errors, self.faults) =
             (self.ok + other.ok, self.errors + other.errors, self.faults + other.faults);
-        self.first_fault_ms = self.first_fault_ms.into_iter().chain(other.first_fault_ms).min();
-        self.last_answer_ms = self.last_answer_ms.max(other.last_answer_ms);
     }
 }
 
@@ -111,7 +104,7 @@ impl<'a> std::iter::Sum<&'a Self> for Counts {
 
 impl From<[u64; 3]> for Counts {
     fn from([ok, errors, faults]: [u64; 3]) -> Self {
-        Self { ok, errors, faults, ..Self::default() }
+        Self { ok, errors, faults }
     }
 }
 

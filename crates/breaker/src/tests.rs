@@ -32,7 +32,7 @@ fn breaker(state: State) -> Breaker {
 }
 
 fn opens(report: &Report) -> bool {
-    breaker(State::Closed).on_report(report, 0).is_some()
+    breaker(State::Closed).on_report(report, 0).is_some_and(|state| *state.for_user(7777) != State::Closed)
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn one_user_cannot_open_it_for_others() {
     for count_errors in [false, true] {
         let opens =
             |groups: &[_]| opens(&Report { settings: Settings { count_errors, ..settings() }, ..calls(groups) });
-        assert!(!opens(&[(1..2, 5000, Error)]));
+        assert!(!opens(&[(1..2, 5000, Error)]) && !opens(&[(1..2, 5000, Fault)]));
         assert!(!opens(&[(1..2, 5000, Error), (2..3, 1, Error)]));
         assert!(!opens(&[(1..2, 5000, Fault), (2..3, 1, Ok)]));
         // Not by arriving after the table of users is full, either.
@@ -76,10 +76,12 @@ fn one_user_cannot_open_it_for_others() {
 }
 
 #[test]
-fn an_outage_opens_it_though_only_one_user_has_met_it_yet() {
-    let mut closed = breaker(State::Closed);
-    assert_eq!(closed.on_report(&calls(&[(2..30, 1, Ok)]), 0), None);
-    assert!(closed.on_report(&calls(&[(1..2, 10, Fault)]), 1).is_some());
+fn one_users_faults_open_it_for_that_user_until_another_meets_them() {
+    let state = breaker(State::Closed).on_report(&calls(&[(2..30, 1, Ok), (1..2, 10, Fault)]), 0).unwrap();
+    assert_eq!((state.for_user(1).name(), state.for_user(2)), ("open_for_one_user", &State::Closed));
+    let mut open = breaker(state);
+    assert_eq!((open.on_report(&calls(&[(1..2, 30, Fault)]), 1), open.on_tick(COOL_DOWN)), (None, Some(State::Closed)));
+    assert_eq!(open.on_report(&calls(&[(2..3, 1, Fault)]), 2).unwrap().name(), "open");
     assert!(opens(&calls(&[(1..3, 70, Ok), (1..3, 30, Fault)])));
     assert!(opens(&calls(&[(1..5000, 1, Fault)])));
 }
@@ -94,7 +96,7 @@ fn it_is_probed_after_the_cool_down_and_closes_or_opens_again() {
 
     let after = |groups: &[_]| breaker(half_open.clone()).on_report(&probes(groups), 0);
     assert_eq!(after(&[(1..2, 1, Ok), (2..3, 1, Error)]), Some(State::Closed));
-    assert_eq!(after(&[(1..3, 1, Ok), (3..4, 1, Fault)]), Some(State::Open { cause, until_ms: Some(COOL_DOWN) }));
+    assert_eq!(after(&[(1..2, 1, Ok), (2..4, 1, Fault)]), Some(State::Open { cause, until_ms: Some(COOL_DOWN) }));
 
     let mut quiet = breaker(half_open);
     assert_eq!(quiet.on_tick(u64::MAX), None);
@@ -103,10 +105,14 @@ fn it_is_probed_after_the_cool_down_and_closes_or_opens_again() {
 }
 
 #[test]
-fn one_users_errors_cannot_keep_it_open() {
-    let mut half_open = breaker(State::HalfOpen { cause: Cause::Errors { failed: 20, calls: 20 } });
-    assert_eq!(half_open.on_report(&probes(&[(1..2, 2, Error)]), 0), None);
-    assert!(matches!(half_open.on_report(&probes(&[(2..3, 1, Error)]), 0), Some(State::Open { .. })));
+fn one_users_failed_probes_open_it_again_only_if_nobody_succeeds() {
+    for (cause, ending) in [(Cause::Errors { failed: 20, calls: 20 }, Error), (Cause::Limit("storm".into()), Fault)] {
+        let mut half_open = breaker(State::HalfOpen { cause });
+        assert_eq!(half_open.on_report(&probes(&[(1..2, 2, ending)]), 0), None);
+        assert_eq!(half_open.on_tick(10_000).unwrap().name(), "open");
+        assert_eq!(half_open.on_report(&probes(&[(2..3, 1, Ok)]), 1), None);
+        assert_eq!(half_open.on_tick(10_000), Some(State::Closed));
+    }
 }
 
 #[test]

@@ -23,7 +23,7 @@ impl Window {
             self.0.push_back(Bucket { closes_ms, expires_ms, users: Tally::default(), total: Counts::default() });
         }
         if let Some(last) = self.0.back_mut() {
-            last.users.merge(calls, now_ms);
+            last.users.merge(calls);
             last.total.add(&calls.total());
         }
     }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use api::{Conversation, Flush, Halt, Member, Node, Reach, StoppedFilter, command::Command};
+use api::{Conversation, Flush, Halt, Laggard, Member, Node, Reach, StoppedFilter, command::Command};
+use foldhash::HashMap;
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -27,6 +29,10 @@ const RETRY: Duration = Duration::from_millis(20);
 const GUARDS_WAIT: Duration = Duration::from_secs(1);
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
 const REVIVE_WAIT: Duration = Duration::from_secs(30);
+/// How long the enforcers of a control node that has gone silent take to notice, and to move.
+const MOVE_TIME: Duration = Duration::from_millis(3500);
+/// For so long after that, those that have turned up nowhere are named as not reached.
+const MISSED_FOR: Duration = Duration::from_secs(30);
 /// Added to a job's own wait, for the way there and back.
 const TRAVEL: Duration = Duration::from_millis(500);
 
@@ -61,6 +67,9 @@ pub(crate) enum Job {
     Describe,
 }
 
+/// Under each other control node's id: when it last answered, and the enforcers that it held.
+pub(crate) type Rosters = Mutex<HashMap<u64, (Instant, Vec<Node>)>>;
+
 /// What nodes found. Each job fills in its own part.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Findings {
@@ -79,7 +88,7 @@ impl Control {
     pub(crate) async fn change(&self, change: Change, policy: &str) -> Result<(Vec<Halt>, Reach), Status> {
         let Committed { index, outcome } = self.commit(change).await?;
         let lifted = outcome.map_err(Status::failed_precondition)?;
-        Ok((lifted, self.everywhere(Job::AwaitGuards { policy: policy.into(), index }).await.reach))
+        Ok((lifted, self.reach(Job::AwaitGuards { policy: policy.into(), index }, policy).await))
     }
 
     pub(crate) async fn commit(&self, change: Change) -> Result<Committed, Status> {
@@ -133,6 +142,47 @@ impl Control {
         }
     }
 
+    /// Runs a job that waits for the enforcers of `policy`, or of all if that is empty, and accounts
+    /// for those that were last known to be with a control node which does not answer.
+    pub(crate) async fn reach(&self, job: Job, policy: &str) -> Reach {
+        let deadline = Instant::now() + MOVE_TIME;
+        loop {
+            let mut reach = self.everywhere(job.clone()).await.reach;
+            let is_counted = |name: &String| {
+                reach.acknowledged.contains(name) || reach.unacknowledged.iter().any(|it| it.node == *name)
+            };
+            let is_missed = |node: &&Node| (policy.is_empty() || node.policy == policy) && !is_counted(&node.name);
+            let mut missed = Vec::new();
+            for silent in self.group.members().iter().filter(|member| reach.unreachable.contains(&member.url)) {
+                let rosters = self.rosters.lock();
+                let held = rosters
+                    .get(&silent.id)
+                    .filter(|(at, _)| at.elapsed() < MISSED_FOR)
+                    .into_iter()
+                    .flat_map(|(_, nodes)| nodes);
+                let reason = format!("its control node {} does not answer", silent.url);
+                missed.extend(
+                    held.filter(is_missed).map(|node| Laggard { node: node.name.clone(), reason: reason.clone() }),
+                );
+            }
+            if missed.is_empty() || Instant::now() >= deadline {
+                reach.unacknowledged.extend(missed);
+                return reach;
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    /// Keeps the rosters fresh. Returns if this node turns out to have been removed: with a state that
+    /// no longer changes, it would miss halts and honour revoked tokens.
+    pub(crate) async fn watch_peers(&self) -> anyhow::Error {
+        while self.views.has_quorum() || !self.group.is_removed().await {
+            self.everywhere(Job::Describe).await;
+            sleep(TRAVEL).await;
+        }
+        anyhow::anyhow!("this node has been removed from its cluster; to add it again, start it with an empty --data")
+    }
+
     /// Needs no quorum: it reaches the nodes that it can, and names the others.
     pub(crate) async fn everywhere(&self, job: Job) -> Findings {
         let wait = match &job {
@@ -149,7 +199,12 @@ impl Control {
         let (mut all, answers) = tokio::join!(self.do_job(job), asked);
         for (peer, answer) in others.into_iter().zip(answers) {
             match answer {
-                Ok(found) => all.merge(found),
+                Ok(found) => {
+                    if matches!(ask, Ask::Own(Job::Describe)) {
+                        self.rosters.lock().insert(peer.id, (Instant::now(), found.nodes.clone()));
+                    }
+                    all.merge(found);
+                }
                 Err(_) => all.reach.unreachable.push(peer.url),
             }
         }

@@ -72,6 +72,7 @@ pub struct Control {
     publications: Publications,
     fleet: Fleet,
     audit: Audit,
+    rosters: cluster::Rosters,
 }
 
 impl Control {
@@ -83,7 +84,7 @@ impl Control {
         let group =
             Group::open(&data, url, Arc::new(Peers::new(Arc::clone(&root), dial)), settings.snapshot_every).await?;
         let views = Views::new(group.current(), group.disk.get(halts::PROVISIONAL)?.unwrap_or_default());
-        let (login, (breakers, publications, fleet)) = (oidc.map(Login::new), Default::default());
+        let (login, (breakers, publications, fleet, rosters)) = (oidc.map(Login::new), Default::default());
         Ok(Arc::new(Self {
             store,
             root,
@@ -96,6 +97,7 @@ impl Control {
             publications,
             fleet,
             audit,
+            rosters,
         }))
     }
 
@@ -128,6 +130,7 @@ impl Control {
         tokio::select! {
             Err(error) = on_store => error,
             error = self.group.failure() => error,
+            error = self.watch_peers() => error,
             _ = in_group => anyhow::anyhow!("the node's background work ended"),
         }
     }

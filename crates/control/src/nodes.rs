@@ -30,7 +30,9 @@ impl NodeService for Service {
         let Join { id: join_token_id, policy, .. } = authenticate(&self.0.root, request.metadata())?;
         self.0.require_state().await?;
         if self.0.group.current().revoked_ids.contains_key(&join_token_id) {
-            return Err(Status::unauthenticated("this join token was revoked with a node that had joined by it"));
+            return Err(Status::unauthenticated(
+                "this join token was revoked, by itself or with a node that had joined by it",
+            ));
         }
         let node = credentials::Node { id: uuid::Uuid::now_v7().to_string(), policy, join_token_id, expires: 0 };
         Ok(Response::new(RegisterResponse { credential: self.0.node_credential(&node) }))

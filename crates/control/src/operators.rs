@@ -67,6 +67,10 @@ impl Actor {
         if self.0.tenants.is_empty() { Ok(()) } else { Err(self.confined("this concerns all tenants")) }
     }
 
+    pub(crate) fn is_limited(&self) -> bool {
+        !self.0.tenants.is_empty()
+    }
+
     pub(crate) fn sees(&self, tenant: &str) -> bool {
         self.0.tenants.is_empty() || self.0.tenants.iter().any(|own| own == tenant)
     }

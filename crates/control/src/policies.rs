@@ -186,7 +186,7 @@ impl Control {
         };
         let Version { policy, version, .. } = draft;
         let wait = if wait_ms == 0 { DEFAULT_WAIT } else { Duration::from_millis(wait_ms).min(LONGEST_WAIT) };
-        let reach = self.everywhere(Job::AwaitVersion { policy: policy.clone(), version, wait }).await.reach;
+        let reach = self.reach(Job::AwaitVersion { policy: policy.clone(), version, wait }, &policy).await;
         Ok(Rollout { policy, version, unchanged, reach: Some(reach) })
     }
 }

@@ -67,7 +67,11 @@ pub(crate) enum Change {
     /// Only drops what has expired, as every change does. The first one founds the group.
     Tidy,
     Halt(Halt),
-    Lift(Scope),
+    /// If `limited`, only the halts of operators who are limited too.
+    Lift {
+        scope: Scope,
+        limited: bool,
+    },
     /// With `from_epoch`, only if the breaker has not changed since.
     Breaker {
         policy: String,
@@ -84,6 +88,11 @@ pub(crate) enum Change {
     },
     RevokeToken {
         fingerprint: String,
+        until_ms: u64,
+        limited: bool,
+    },
+    RevokeJoinToken {
+        id: String,
         until_ms: u64,
     },
     RevokeNode {
@@ -114,16 +123,19 @@ impl State {
         match change {
             Change::Tidy => {}
             Change::Halt(halt) if self.halt_ids.contains(&halt.id) => {}
-            Change::Halt(_) if self.halts.len() >= MAX_HALTS => {
-                return Err(format!("there are {MAX_HALTS} halts already; lift some"));
+            Change::Halt(halt) if self.halts.len() >= share(MAX_HALTS, halt.limited) => {
+                return Err(format!("there are {} halts already; lift some", self.halts.len()));
             }
             Change::Halt(halt) => {
                 self.halt_ids.truncate(REMEMBERED_HALTS - 1);
                 self.halt_ids.push_front(halt.id.clone());
                 self.halts.push(Halt { provisional: false, ..halt });
             }
-            Change::Lift(scope) => {
-                return Ok(self.halts.extract_if(.., |halt| halt.scope.as_ref() == Some(&scope)).collect());
+            Change::Lift { scope, limited } => {
+                return Ok(self
+                    .halts
+                    .extract_if(.., |halt| halt.scope.as_ref() == Some(&scope) && (halt.limited || !limited))
+                    .collect());
             }
             Change::Breaker { policy, tool, from_epoch, state } => {
                 let standings = self.breakers.entry(policy).or_default();
@@ -145,14 +157,16 @@ impl State {
                 self.operators.retain(|_, operator| operator.name != name);
                 self.revoked_names.insert(name, at_ms);
             }
-            Change::RevokeToken { .. } if self.revoked_tokens.len() >= MAX_REVOKED_TOKENS => {
+            Change::RevokeToken { limited, .. } if self.revoked_tokens.len() >= share(MAX_REVOKED_TOKENS, limited) => {
                 return Err(format!(
-                    "{MAX_REVOKED_TOKENS} live tokens are revoked already; rotate the keys, or halt their users"
+                    "{} live tokens are revoked already; rotate the keys, or halt their users",
+                    self.revoked_tokens.len()
                 ));
             }
-            Change::RevokeToken { fingerprint, until_ms } => {
+            Change::RevokeToken { fingerprint, until_ms, .. } => {
                 _ = Arc::make_mut(&mut self.revoked_tokens).insert(fingerprint, until_ms)
             }
+            Change::RevokeJoinToken { id, until_ms } => _ = self.revoked_ids.insert(id, until_ms),
             Change::RevokeNode { ids, .. } if ids.iter().all(|id| self.revoked_ids.contains_key(id)) => {}
             Change::RevokeNode { policy, ids, until_ms } => {
                 self.revoked_ids.extend(ids.into_iter().map(|id| (id, until_ms)));
@@ -217,4 +231,9 @@ impl State {
             *end = if now_ms < *end { *end } else { 0 };
         }
     }
+}
+
+/// Operators who are limited to some tenants cannot use up the room that the others need.
+fn share(room: usize, limited: bool) -> usize {
+    if limited { room / 2 } else { room }
 }

@@ -49,18 +49,14 @@ impl Breakers {
     }
 
     pub(crate) fn pass(&self, case: &Case, tool: &Tool) -> Result<Passage, Refusal> {
-        let standings = self.standings.load();
-        let (epoch, state) = standings.get(case.call.tool).map_or((0, &State::Closed), |it| (it.epoch, &it.state));
+        let (standings, user) = (self.standings.load(), case.conversation.key.tag.short());
+        let (epoch, state) =
+            standings.get(case.call.tool).map_or((0, &State::Closed), |it| (it.epoch, it.state.for_user(user)));
         if let State::Open { until_ms, .. } = *state {
             let now_ms = case.at_us.unsigned_abs() / 1000;
             return Err(open(case.call.tool, until_ms.map(|until| until.saturating_sub(now_ms).max(100))));
         }
-        Ok(Passage {
-            settings: tool.breaker,
-            epoch,
-            user: case.conversation.key.tag.short(),
-            is_probe: *state != State::Closed,
-        })
+        Ok(Passage { settings: tool.breaker, epoch, user, is_probe: *state != State::Closed })
     }
 
     pub(crate) fn count(&self, tool: &str, passage: Passage, ending: Ending) {
@@ -110,10 +106,6 @@ impl Passage {
 /// Without `wait_ms`, it is open until an operator resets it.
 pub(crate) fn open(tool: &str, wait_ms: Option<u64>) -> Refusal {
     let next = wait_ms.map_or_else(|| "do not retry".into(), |ms| format!("do not call it for {}", spoken(ms)));
-    let refusal = Refusal::new(
-        Code::BreakerOpen,
-        "breaker",
-        format!("`{tool}` is paused for all callers; {next}, and tell the user."),
-    );
+    let refusal = Refusal::new(Code::BreakerOpen, "breaker", format!("`{tool}` is paused; {next}, and tell the user."));
     Refusal { retryable: wait_ms.is_some(), retry_after_ms: wait_ms, ..refusal }
 }

@@ -20,6 +20,8 @@ use crate::{Active, Live};
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long readiness, or a request, waits for an upstream that has never been listed.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// Listing waits this long after a new version, so that it does not compete with the rollout.
+const SETTLE: Duration = Duration::from_millis(500);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 const REFRESH_EVERY: Duration = Duration::from_secs(60);
 
@@ -74,6 +76,9 @@ impl Active {
             let mut pause = REFRESH_EVERY;
             let round = async {
                 let Some(live) = self.live() else { return std::future::pending().await };
+                if self.has_tried_upstreams() {
+                    tokio::time::sleep(SETTLE).await;
+                }
                 let mut all = std::pin::pin!(join_all(
                     live.revision.policy.upstreams.iter().map(|upstream| self.list(&live, &upstream.name, None))
                 ));

@@ -5,7 +5,13 @@ use identity::{AgentToken, Unverified};
 use tonic::Status;
 
 use super::{Session, expiry, micros, require_short};
-use crate::{ROLES, now_ms, operators, state::Change};
+use crate::{
+    ROLES,
+    credentials::{Credential, Join},
+    now_ms,
+    operators::{self, Need},
+    state::Change,
+};
 
 const AGENT_TOKEN_SECONDS: u64 = 3600;
 
@@ -45,9 +51,16 @@ impl Session {
     }
 
     pub(super) async fn revoke_token(self, request: RevokeTokenRequest) -> Result<RevokeTokenResponse, Status> {
+        if let Some(join) = self.control.root.open::<Join>(request.token.trim().as_bytes()) {
+            self.actor.require(Need::Administer).and(self.actor.require_all_tenants())?;
+            let change = Change::RevokeJoinToken { id: join.id.clone(), until_ms: join.expires().saturating_mul(1000) };
+            let (_, reach) = self.control.change(change, &join.policy).await?;
+            self.note("token revoke", format!("the join token {}", join.id));
+            return Ok(RevokeTokenResponse { reach: Some(reach) });
+        }
         let not_one = || {
             Status::invalid_argument(
-                "this is not an agent token; `pawlgate operators revoke` and `pawlgate nodes revoke` end the others",
+                "this is not an agent token or a join token; `pawlgate operators revoke` and `pawlgate nodes revoke` end the others",
             )
         };
         let Unverified { caller, is_own } = Unverified::read(request.token.trim().as_bytes()).ok_or_else(not_one)?;
@@ -57,7 +70,11 @@ impl Session {
         self.actor.confine(&mut tenant)?;
         // Kept a day longer, for enforcers whose clocks are behind.
         let until_ms = caller.expires.saturating_add(86_400).saturating_mul(1000);
-        let change = Change::RevokeToken { fingerprint: blake3::Hash::from(caller.fingerprint).to_string(), until_ms };
+        let change = Change::RevokeToken {
+            fingerprint: blake3::Hash::from(caller.fingerprint).to_string(),
+            until_ms,
+            limited: self.actor.is_limited(),
+        };
         let (_, reach) = self.control.change(change, "").await?;
         self.control.audit.note(
             self.actor.name(),
@@ -83,10 +100,13 @@ impl Session {
     pub(super) async fn add_operator(self, request: AddOperatorRequest) -> Result<AddOperatorResponse, Status> {
         let AddOperatorRequest { name, roles, groups, tenants, ttl_seconds } = request;
         require_short([&name].into_iter().chain(&groups).chain(&tenants))?;
-        if name.is_empty() || name.starts_with("oidc:") || tenants.contains(&String::new()) {
-            return Err(Status::invalid_argument(
-                "a name and a tenant must not be empty, and a name must not begin with `oidc:`",
-            ));
+        if matches!(name.as_str(), "" | "admin" | "run" | "pawlgate") || name.starts_with("oidc:") {
+            return Err(Status::invalid_argument(format!(
+                "`{name}` could be taken for another author of changes; choose another name"
+            )));
+        }
+        if tenants.contains(&String::new()) {
+            return Err(Status::invalid_argument("a tenant must not be empty"));
         }
         if roles.is_empty() || roles.iter().any(|role| !ROLES.contains(&role.as_str())) {
             return Err(Status::invalid_argument(format!(
@@ -118,7 +138,7 @@ impl Session {
 
     pub(super) async fn revoke_operator(
         self,
-        RevokeOperatorRequest { name }: RevokeOperatorRequest,
+        RevokeOperatorRequest { name, from_secret }: RevokeOperatorRequest,
     ) -> Result<RevokeOperatorResponse, Status> {
         require_short([&name])?;
         if name.starts_with("oidc:") {
@@ -127,9 +147,14 @@ impl Session {
             ));
         }
         let was_stored = self.control.group.current().operators.values().any(|operator| operator.name == name);
+        if !was_stored && !from_secret {
+            return Err(Status::not_found(format!(
+                "no operator is named `{name}`; for tokens of `control admin-token`, pass --from-secret"
+            )));
+        }
         self.control.change(Change::RevokeOperator { name: name.clone() }, "").await?;
         self.note("operators revoke", format!("`{name}`"));
-        Ok(RevokeOperatorResponse { was_stored })
+        Ok(RevokeOperatorResponse {})
     }
 
     pub(super) async fn who_am_i(self, _: WhoAmIRequest) -> Result<WhoAmIResponse, Status> {

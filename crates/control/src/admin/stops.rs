@@ -22,7 +22,16 @@ impl Session {
         }
         let (id, at_us, by) = (uuid::Uuid::now_v7().to_string(), now_us(), self.actor.name().into());
         let expires_at_us = if ttl_seconds == 0 { 0 } else { at_us + super::micros(ttl_seconds) };
-        let halt = Halt { id, scope: Some(scope.clone()), reason, by, at_us, expires_at_us, provisional: false };
+        let halt = Halt {
+            id,
+            scope: Some(scope.clone()),
+            reason,
+            by,
+            at_us,
+            expires_at_us,
+            provisional: false,
+            limited: self.actor.is_limited(),
+        };
         let (halt, reach) = self.control.halt(halt).await?;
         let detail =
             if halt.reason.is_empty() { scope.describe() } else { format!("{}: {}", scope.describe(), halt.reason) };
@@ -48,7 +57,10 @@ impl Session {
         if !stopped {
             // One that is still provisional would otherwise be committed after it was lifted.
             self.control.commit_provisional().await;
-            let (lifted, reach) = self.control.change(Change::Lift(scope.clone()), &scope.policy).await?;
+            let (lifted, reach) = self
+                .control
+                .change(Change::Lift { scope: scope.clone(), limited: self.actor.is_limited() }, &scope.policy)
+                .await?;
             (response.lifted, response.reach) = (lifted, Some(reach));
         }
         if revives {
@@ -132,18 +144,15 @@ impl Session {
         }
     }
 
-    /// A limited operator sees the halts of their tenants, and those that name nobody.
+    /// A limited operator sees the halts of their tenants, and without their reasons those that name nobody.
     fn visible_halts(&self) -> Vec<Halt> {
-        let is_visible = |scope: &Scope| {
-            self.actor.sees(&scope.tenant) || [&scope.tenant, &scope.user, &scope.conversation] == [""; 3]
+        let visible = |halt: &Halt| match halt.scope.clone().unwrap_or_default() {
+            scope if self.actor.sees(&scope.tenant) => Some(halt.clone()),
+            Scope { tenant, user, agent, conversation, .. } => {
+                ([tenant, user, agent, conversation] == [""; 4]).then(|| Halt { reason: String::new(), ..halt.clone() })
+            }
         };
-        self.control
-            .views
-            .current()
-            .halts()
-            .filter(|halt| halt.scope.as_ref().is_none_or(is_visible))
-            .cloned()
-            .collect()
+        self.control.views.current().halts().filter_map(visible).collect()
     }
 }
 

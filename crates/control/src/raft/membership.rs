@@ -21,11 +21,12 @@ pub(crate) struct Introduction {
     own: Address,
     /// Those of its group. Empty if it is in none.
     members: Vec<Address>,
+    leads: bool,
 }
 
 impl Group {
     pub(crate) fn introduce(&self) -> Introduction {
-        Introduction { own: self.own.clone(), members: self.members() }
+        Introduction { own: self.own.clone(), members: self.members(), leads: self.leads() }
     }
 
     /// Returns once this node belongs to a group. Fresh nodes found one when all of `urls` have
@@ -70,6 +71,22 @@ impl Group {
             .map_err(|error| error.to_string())
     }
 
+    /// Whether the leader of this node's group no longer counts it as a member. The log does not say:
+    /// it stops reaching a node that is removed.
+    pub(crate) async fn is_removed(&self) -> bool {
+        let members = self.members();
+        let answers = join_all(
+            members
+                .iter()
+                .map(async |member| self.meet(&member.url).await.ok().filter(|peer| peer.own.id == member.id)),
+        );
+        answers
+            .await
+            .into_iter()
+            .flatten()
+            .any(|peer| peer.leads && peer.members.iter().all(|member| member.id != self.own.id))
+    }
+
     async fn meet(&self, url: &str) -> Result<Introduction, Status> {
         self.peers.ask(&Address::stranger(url), &Ask::Introduce, INTRODUCTION_TIMEOUT).await
     }
@@ -79,7 +96,8 @@ impl Group {
         let unreachable = |status: Status| {
             Status::failed_precondition(format!("{url} does not answer as a control node: {}", status.message()))
         };
-        let Introduction { own: Address { id, .. }, members: its_group } = self.meet(url).await.map_err(unreachable)?;
+        let Introduction { own: Address { id, .. }, members: its_group, .. } =
+            self.meet(url).await.map_err(unreachable)?;
         let members = self.members();
         if !its_group.is_empty() && its_group.iter().all(|theirs| members.iter().all(|ours| ours.id != theirs.id)) {
             return Err(Status::failed_precondition(format!(

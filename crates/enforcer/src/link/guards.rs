@@ -4,7 +4,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use api::{Guards, sync_request::Message};
-use breaker::{Breaker, Report, Standing, Standings, State};
+use breaker::{Breaker, Cause, Report, Standing, Standings, State};
 use foldhash::HashMap;
 use gateway::Gateway;
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use super::Outbox;
 
 /// Counts are reported in batches. With a commit, this is how long a failing tool's breaker takes to open.
 const REPORT_EVERY: Duration = Duration::from_millis(50);
+const LEADERS_TIME_MS: u64 = 2000;
 
 pub(super) struct Guarding {
     gateway: Arc<Gateway>,
@@ -82,7 +83,7 @@ impl Guarding {
             {
                 outbox.try_send(Message::BreakerReports(json)).ok();
             }
-            if held.run_own(&reports, std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) {
+            if held.run_own(&reports, now_ms()) || held.to_leader.is_some() && !held.own.is_empty() {
                 held.drop_overruled();
                 breakers.set(held.standings());
             }
@@ -121,13 +122,14 @@ impl Held {
         self.own.entry(tool.into()).or_insert_with(|| Breaker::new(self.shared.get(tool).cloned().unwrap_or_default()))
     }
 
-    /// Any later word from the group overrules this node. In touch with it, the node keeps only the
-    /// breakers that it opened itself and that the group has closed, until they have run their course.
+    /// Any later word from the group overrules this node. In touch with it, the node keeps only what a
+    /// limit has just opened, for the moment that the leader takes to do the same.
     fn drop_overruled(&mut self) {
-        self.own.retain(|tool, own| {
-            let shared = self.shared.get(tool).cloned().unwrap_or_default();
-            own.standing.epoch == shared.epoch
-                && (self.to_leader.is_none() || shared.state == State::Closed && own.standing.state != State::Closed)
+        self.own.retain(|tool, Breaker { standing, .. }| {
+            let is_fresh = matches!(standing.state.cause(), Some(Cause::Limit(_)))
+                && now_ms() < standing.since_ms + LEADERS_TIME_MS;
+            standing.epoch == self.shared.get(tool).map_or(0, |shared| shared.epoch)
+                && (self.to_leader.is_none() || is_fresh)
         });
     }
 
@@ -135,4 +137,8 @@ impl Held {
         let own = self.own.iter().map(|(tool, breaker)| (tool.clone(), breaker.standing.clone()));
         self.shared.clone().into_iter().chain(own).collect()
     }
+}
+
+fn now_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

@@ -46,7 +46,12 @@ enum OperatorsCommand {
     /// List the named admin tokens
     List,
     /// End the admin tokens of one name, also those that `control admin-token` has made under it
-    Revoke { name: String },
+    Revoke {
+        name: String,
+        /// The name has only such tokens, and none that `operators list` shows
+        #[arg(long)]
+        from_secret: bool,
+    },
     /// Say whose admin token this is
     Whoami,
 }
@@ -91,15 +96,9 @@ pub(crate) async fn operators(args: OperatorsArgs, output: Output) -> Result<()>
                 "There is no named admin token; `pawlgate operators add` makes one.",
             )?;
         }
-        OperatorsCommand::Revoke { name } => {
-            let was_stored =
-                client.revoke_operator(RevokeOperatorRequest { name: name.clone() }).await?.into_inner().was_stored;
-            let text = if was_stored {
-                "Revoked the token of"
-            } else {
-                "No stored token has that name. Revoked any that `control admin-token` made for"
-            };
-            output.print(&json!({"name": name, "was_stored": was_stored}), format!("{text} `{name}`."))?;
+        OperatorsCommand::Revoke { name, from_secret } => {
+            client.revoke_operator(RevokeOperatorRequest { name: name.clone(), from_secret }).await?;
+            output.print(&json!({"revoked": name}), format!("Revoked the admin tokens of `{name}`."))?;
         }
         OperatorsCommand::Whoami => {
             let own = row(client.who_am_i(WhoAmIRequest {}).await?.into_inner().operator.unwrap_or_default());

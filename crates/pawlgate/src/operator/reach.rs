@@ -20,9 +20,7 @@ pub(super) fn print(reach: Option<Reach>, mut json: Value, headline: &str, outpu
         acknowledged.len() + unacknowledged.len()
     );
     text.extend(unacknowledged.iter().map(|it| format!("\n  not on {}: {}", it.node, it.reason)));
-    text.extend(unreachable.iter().map(|url| {
-        format!("\n  The control node {url} does not answer; enforcers that are still with it are not counted.")
-    }));
+    text.extend(unreachable.iter().map(|url| format!("\n  The control node {url} does not answer.")));
     let added = [
         ("acknowledged", json!(acknowledged)),
         ("unacknowledged", json!(unacknowledged)),

@@ -41,7 +41,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// End an agent token of any issuer, on every enforcer
+    /// End an agent token of any issuer on every enforcer, or a join token
     Revoke {
         /// The token, or `-` to read it from standard input
         token: String,

@@ -68,6 +68,8 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
         rollback.push(rolled_back);
         halt.push(fleet.halt(round).await?);
         breaker.push(fleet.open_breaker(round).await?);
+        // Enforcers list their upstreams anew, half a second after a new version.
+        sleep(5 * PAUSE).await;
     }
     for _ in 0..args.rounds.div_ceil(10) {
         failover.push(fleet.kill_leader().await?);

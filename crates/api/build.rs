@@ -6,7 +6,8 @@ use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=../../proto");
-    let files = ["admin", "audit", "enforcer", "node", "peer"].map(|name| format!("pawlgate/v1/{name}.proto"));
+    let files =
+        ["admin", "approval", "audit", "enforcer", "node", "peer"].map(|name| format!("pawlgate/v1/{name}.proto"));
     let descriptors = protox::compile(files, ["../../proto"])?;
     let encoded = descriptors.encode_to_vec();
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;

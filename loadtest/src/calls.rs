@@ -47,7 +47,7 @@ struct Target {
 
 pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()> {
     let cores = Cores::split()?;
-    let mock = Mock::start(args.result_bytes)?;
+    let mock = Mock::start(args.result_bytes, Duration::ZERO)?;
     let policy = workload::policy(mock.port, args.rules);
     let mut cluster =
         Cluster::start(Pawlgate::new(binary)?, Postgres::start(&[])?, Redis::start(&[])?, &[free_port()], &policy)?;

@@ -23,6 +23,8 @@ use crate::{
 const FAILURES: usize = 20;
 /// Lets what one measurement set off die down before the next.
 const PAUSE: Duration = Duration::from_millis(100);
+/// A call with this note needs approval.
+const ASKS: &str = "ask";
 const PATIENCE: Duration = Duration::from_secs(30);
 
 type Connection = InterceptedService<Channel, Bearer>;
@@ -60,7 +62,7 @@ struct Fleet {
 
 pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()> {
     let mut fleet = Fleet::start(&args, binary)?;
-    let [mut publish, mut rollback, mut halt, mut breaker, mut failover] = [const { Vec::new() }; 5];
+    let [mut publish, mut rollback, mut halt, mut breaker, mut release, mut failover] = [const { Vec::new() }; 6];
     for round in 0..usize::from(args.rounds) {
         eprint!("round {}\r", round + 1);
         let (published, rolled_back) = fleet.publish_and_roll_back(round).await?;
@@ -68,6 +70,7 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
         rollback.push(rolled_back);
         halt.push(fleet.halt(round).await?);
         breaker.push(fleet.open_breaker(round).await?);
+        release.push(fleet.approve(round).await?);
         // Enforcers list their upstreams anew, half a second after a new version.
         sleep(5 * PAUSE).await;
     }
@@ -79,6 +82,7 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
         row("A rollback is in force everywhere", rollback),
         row("A halt is in force everywhere", halt),
         row("A breaker is open everywhere", breaker),
+        row("An approved call is answered", release),
         row("A halt works after the leader is killed", failover),
     ];
     if json {
@@ -106,8 +110,10 @@ fn row(what: &'static str, mut times: Vec<Duration>) -> Row {
 
 impl Fleet {
     fn start(args: &Args, binary: &Path) -> Result<Self> {
-        let mock = Mock::start(1024)?;
-        let (policy, ports) = (workload::policy(mock.port, args.rules), [(); 3].map(|()| free_port()));
+        let mock = Mock::start(1024, Duration::ZERO)?;
+        let asks = format!("\nrules:\n  - approve: {{tools: [{TOOL}], when: args.note == \"{ASKS}\"}}\n");
+        let policy = workload::policy(mock.port, args.rules).replacen("\nrules:\n", &asks, 1);
+        let ports = [(); 3].map(|()| free_port());
         let mut cluster =
             Cluster::start(Pawlgate::new(binary)?, Postgres::start(&[])?, Redis::start(&[])?, &ports, &policy)?;
         cluster.add_enforcers(args.enforcers.into())?;
@@ -193,6 +199,7 @@ impl Fleet {
                 tool: TOOL.into(),
                 arguments: workload::arguments(0, "").into(),
                 conversation: format!("{round} {call}"),
+                ..Default::default()
             };
             let outcome = agent.clone().call(request).await?.into_inner().outcome;
             ensure!(
@@ -204,6 +211,23 @@ impl Fleet {
         self.mock.set_failing(false);
         self.admin(round)?.set_breaker(SetBreakerRequest { tool: TOOL.into(), ..Default::default() }).await?;
         Ok(took)
+    }
+
+    /// From the request to approve until the call that was held has run and is answered.
+    async fn approve(&self, round: usize) -> Result<Duration> {
+        let (mut admin, mut agent) =
+            (self.admin(round)?, self.agents.iter().cycle().nth(round).cloned().context("no enforcer")?);
+        let arguments = workload::arguments(round as u64, ASKS).into();
+        let request =
+            CallRequest { tool: TOOL.into(), arguments, conversation: format!("{round}"), ..Default::default() };
+        let held = tokio::spawn(async move { agent.call(request).await });
+        sleep(2 * PAUSE).await;
+        let pending = admin.list_approvals(ListApprovalsRequest::default()).await?.into_inner().approvals.pop();
+        let (id, began) = (pending.context("the call filed no request")?.id, Instant::now());
+        admin.decide_approval(DecideApprovalRequest { id, approve: true, reason: String::new() }).await?;
+        let outcome = held.await??.into_inner().outcome;
+        ensure!(matches!(outcome, Some(call_response::Outcome::Result(_))), "{outcome:?}");
+        Ok(began.elapsed())
     }
 
     /// From the kill until a halt that is given to another node at once is committed and obeyed everywhere.

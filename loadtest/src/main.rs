@@ -7,6 +7,7 @@ mod http;
 mod mock;
 mod nginx;
 mod report;
+mod surge;
 mod usage;
 mod workload;
 
@@ -35,6 +36,8 @@ struct Args {
 enum Scenario {
     /// Measure how fast policies, halts and breakers reach a fleet, and how soon halts work after the leader dies
     Control(control::Args),
+    /// Grow the number of clients of a slow tool that has few slots
+    Surge(surge::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -44,6 +47,7 @@ async fn main() -> Result<()> {
     let measured = async {
         match scenario {
             None => calls::measure(calls, &binary, json).await,
+            Some(Scenario::Surge(args)) => surge::measure(args, &binary, json).await,
             Some(Scenario::Control(args)) => control::measure(args, &binary, json).await,
         }
     };

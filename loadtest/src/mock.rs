@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
     },
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -29,19 +30,24 @@ struct Results {
     discover: String,
     calls: AtomicU64,
     is_failing: AtomicBool,
+    delay: Duration,
+    running: AtomicU64,
+    peak: AtomicU64,
+    busy_us: AtomicU64,
 }
 
 impl Mock {
     /// On a thread of its own, so that it answers while the harness waits for a command.
-    pub(crate) fn start(result_bytes: usize) -> Result<Self> {
+    pub(crate) fn start(result_bytes: usize, delay: Duration) -> Result<Self> {
         let text = workload::prose(result_bytes.saturating_sub(112));
         let results = Arc::new(Results {
             call: json!({"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": false}).to_string(),
             list: json!({"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "tools": [workload::definition()]}).to_string(),
             discover: json!({"resultType": "complete", "supportedVersions": [workload::VERSION], "capabilities": {"tools": {}}}).to_string(),
             calls: AtomicU64::new(0), is_failing: AtomicBool::new(false),
+            delay, running: AtomicU64::new(0), peak: AtomicU64::new(0), busy_us: AtomicU64::new(0),
         });
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
             let (_entered, socket) = (runtime.enter(), TcpSocket::new_v4()?);
             socket.bind(([127, 0, 0, 1], 0).into())?;
@@ -63,6 +69,12 @@ impl Mock {
         self.results.is_failing.store(is_failing, Ordering::Relaxed);
     }
 
+    /// Since this was last asked: the most delayed calls at once, and their time in all.
+    pub(crate) fn take_use(&self) -> (u64, Duration) {
+        let take = |counter: &AtomicU64| counter.swap(0, Ordering::Relaxed);
+        (take(&self.results.peak), Duration::from_micros(take(&self.results.busy_us)))
+    }
+
     pub(crate) fn calls(&self) -> u64 {
         self.results.calls.load(Ordering::Relaxed)
     }
@@ -80,6 +92,13 @@ async fn serve(mut stream: TcpStream, results: Arc<Results>) -> Result<()> {
             if results.is_failing.load(Ordering::Relaxed) {
                 stream.write_all(b"HTTP/1.1 500 Failing\r\ncontent-length: 0\r\n\r\n").await?;
                 continue;
+            }
+            if !results.delay.is_zero() {
+                let began = Instant::now();
+                results.peak.fetch_max(results.running.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+                tokio::time::sleep(results.delay).await;
+                results.running.fetch_sub(1, Ordering::Relaxed);
+                results.busy_us.fetch_add(began.elapsed().as_micros() as u64, Ordering::Relaxed);
             }
             &results.call
         } else if is("tools/list") {

@@ -85,13 +85,14 @@ async fn a_write_in_flight_has_its_record_when_its_caller_leaves_or_its_node_is_
         call.abort_handle()
     };
     start_call(solo.agent("ann", ""), 1).await.abort();
-    eventually("it is recorded as abandoned", async || solo.pawlgate.export()[0]["outcome"]["status"] == "abandoned")
-        .await;
-
-    let _call = start_call(solo.agent("ann", ""), 2).await;
     solo.node.restart().unwrap();
     let records = solo.pawlgate.export();
-    assert_eq!((records.len(), &records[1]["arguments"]["n"], records[1]["outcome"].is_null()), (2, &json!(2), true));
+    assert_eq!((records.len(), &records[0]["arguments"]["n"], records[0]["outcome"].is_null()), (1, &json!(1), true));
+
+    start_call(solo.agent("ann", ""), 2).await.abort();
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    upstream.release();
+    eventually("it is seen through", async || solo.pawlgate.export()[1]["outcome"]["status"] == "ok").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

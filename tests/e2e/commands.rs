@@ -17,10 +17,11 @@ fn the_demo_plays_the_incident() {
         json!([[74, 74], [74, 3], [74, 1]])
     );
     assert_eq!(
-        json!([acts[3]["under_it"]["code"], acts[3]["after"]["code"], acts[3]["restored_version"]]),
+        json!([acts[4]["under_it"]["code"], acts[4]["after"]["code"], acts[4]["restored_version"]]),
         json!(["not_allowed", null, 3])
     );
-    assert_eq!(acts[4]["calls"], 152);
+    assert_eq!(json!([acts[3]["answers"][0]["code"], acts[3]["refunds"]]), json!(["approval_pending", 1]));
+    assert_eq!(acts[5]["calls"], 155);
     assert_contains(
         &pawlgate.run(&["demo", "--exit"]).unwrap(),
         "refused: conversation_stopped, by conversation.max_refusals",

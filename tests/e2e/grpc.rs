@@ -6,7 +6,12 @@ use tonic::{Code, Response, Status, transport::Channel};
 use crate::support::*;
 
 pub(crate) fn begin(tool: &str, arguments: Value) -> BeginRequest {
-    BeginRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() }
+    BeginRequest {
+        tool: tool.into(),
+        arguments: arguments.to_string().into(),
+        conversation: String::new(),
+        ..Default::default()
+    }
 }
 
 #[track_caller]
@@ -54,8 +59,12 @@ conversation: {max_refusals: 5}";
             expected
         );
 
-        let request =
-            CallRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() };
+        let request = CallRequest {
+            tool: tool.into(),
+            arguments: arguments.to_string().into(),
+            conversation: String::new(),
+            ..Default::default()
+        };
         match call.call(request).await.unwrap().into_inner().outcome.unwrap() {
             call_response::Outcome::Result(result) => assert_eq!(
                 (serde_json::from_slice::<Value>(&result.json).unwrap(), "ok"),
@@ -68,6 +77,7 @@ conversation: {max_refusals: 5}";
 
         assert_eq!(check(&mut guard, tool, &arguments).await.allowed, expected == "ok");
         match guard.begin(begin(tool, arguments)).await.unwrap().into_inner().decision.unwrap() {
+            begin_response::Decision::Result(result) => panic!("{result:?}"),
             begin_response::Decision::Permit(Permit { permit, .. }) => {
                 guard.finish(FinishRequest { permit, ..Default::default() }).await.unwrap();
                 assert_eq!("ok", expected);

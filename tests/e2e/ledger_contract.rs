@@ -89,6 +89,7 @@ pub(crate) fn turn(tool: &str, arguments: &str) -> Turn {
         remember_tools: 2,
         forbidden_after: Vec::new(),
         requires: Vec::new(),
+        unless: None,
     }
 }
 

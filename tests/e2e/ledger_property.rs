@@ -21,6 +21,7 @@ struct Keys {
     window: Key,
     rate: Key,
     month: Key,
+    claim: Key,
 }
 
 fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
@@ -31,6 +32,22 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
         2 | 3 => Op::Failure { tool: digest(tool), max_failures: 2, cool_down_ms: 3 * MINUTE },
         4 => Op::Refusal { idle_ms, max_refusals: Some(2), stop: rng.u8(..10) == 0 },
         5 | 6 => Op::Resume { since_ms: 0 },
+        7..=9 => {
+            let (owner, request) = (digest(tool), digest(pick(rng)));
+            let ends = [
+                ledger::End::Done(String::new()),
+                ledger::End::Unknown,
+                ledger::End::Released,
+                ledger::End::Running(MINUTE),
+            ];
+            let op = match rng.choice(ends).filter(|_| rng.bool()) {
+                Some(end) => Op::Conclude { owner, keep_ms: 20 * MINUTE, end },
+                None => {
+                    Op::Claim { owner, request, lease_ms: 2 * MINUTE, keep_ms: 20 * MINUTE, over_unknown: rng.bool() }
+                }
+            };
+            return vec![(keys.claim, op)];
+        }
         _ => {
             let turn = Turn {
                 call: (rng.u8(..8) > 0).then(|| digest(tool)),
@@ -40,6 +57,7 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
                 repeats: 2,
                 cycles: 1 + u32::from(tool == "a"),
                 forbidden_after: vec![vec![digest(pick(rng)), digest(pick(rng))]],
+                unless: (rng.u8(..5) == 0).then(|| digest(pick(rng))),
                 requires: (rng.u8(..5) == 0).then(|| digest(pick(rng))).into_iter().collect(),
                 ..turn(tool, "")
             };
@@ -72,7 +90,7 @@ async fn both_ledgers_agree_and_never_overshoot() {
         let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (mut own, redis) =
             (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, &[], clock).unwrap()).await);
-        let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key() };
+        let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key(), claim: new_key() };
         let mut admitted: Vec<(u64, u64)> = Vec::new();
         for index in 0..700 {
             let pause = if rng.u8(..60) == 0 { 40 * MINUTE } else { rng.u64(..4) * rng.u64(..MINUTE) };

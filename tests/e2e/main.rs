@@ -1,6 +1,7 @@
 //! Tests against real servers, processes and clients. Run them with `tests/run`.
 #![expect(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
 
+mod approvals;
 mod audit;
 mod breakers;
 mod clients;
@@ -9,16 +10,20 @@ mod commands;
 mod conversations;
 mod grpc;
 mod halts;
+mod idempotency;
 mod identity;
 mod ledger_contract;
 mod ledger_faults;
 mod ledger_property;
 mod limits;
 mod mcp;
+mod notices;
 mod operators;
 mod pins;
 mod raft;
 mod registry;
+mod retries;
+mod slots;
 mod store_contract;
 mod support;
 mod tls;

@@ -196,7 +196,7 @@ async fn each_user_has_a_session_of_a_legacy_server_and_gets_a_new_one_after_its
 async fn a_failing_upstream_is_sent_a_call_once_and_tells_the_model_nothing_of_itself() {
     let upstream = Upstream::start(&["read", "write"]).await;
     let policy = "tools:
-  read: {upstream: shop, effect: read, timeout: 2s}
+  read: {upstream: shop, effect: read, timeout: 2s, retries: 0}
   write: {upstream: shop, effect: write, timeout: 2s}
 rules: [allow: {}]";
     let solo = Solo::start_with(pawlgate(), &upstream.policy(policy), &["--max-result-size=512KiB"]);

@@ -22,10 +22,10 @@ impl Api {
     async fn post(&self, token: &str, method: &str, body: Value) -> (u16, Value) {
         let response =
             http().post(format!("{}/api/v1/{method}", self.url)).bearer_auth(token).json(&body).send().await.unwrap();
-        (
-            response.status().as_u16(),
-            serde_json::from_str(response.text().await.unwrap().lines().next().unwrap_or("null")).unwrap(),
-        )
+        let status = response.status().as_u16();
+        let text =
+            if method.starts_with("watch") && status == 200 { String::new() } else { response.text().await.unwrap() };
+        (status, serde_json::from_str(text.lines().next().unwrap_or("null")).unwrap())
     }
 
     /// The methods of the OpenAPI document at which `token` gets past the checks of who it is.
@@ -55,7 +55,7 @@ async fn each_role_can_do_what_it_should_and_no_more() {
         ))
     };
     let (own, fleet) = (
-        "export-audit list-breakers list-changes list-halts who-am-i",
+        "export-audit list-breakers list-changes list-halts who-am-i list-approvals get-approval decide-approval watch-approvals",
         "get-cluster get-version list-nodes list-versions",
     );
     let (stop, change) = ("add-halt resume revoke-token", "accept-tools apply-policy rollback-policy set-breaker");
@@ -64,7 +64,7 @@ async fn each_role_can_do_what_it_should_and_no_more() {
     assert_eq!(api.open_to(&add("a", "--role approver --group finance")).await, sorted(&[own, fleet]));
     assert_eq!(api.open_to(&add("o", "--role operator")).await, sorted(&[own, fleet, stop, change]));
     assert_eq!(api.open_to(&add("t", "--role admin --tenant acme")).await, sorted(&[own, stop, "mint-token"]));
-    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 25);
+    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 29);
     assert_eq!(api.open_to(&solo.pawlgate.token("ann", "--role admin")).await, Vec::<String>::new());
     assert_eq!(solo.pawlgate.column(&["operators", "list"], "groups"), json!([["finance"], [], [], [], []]));
 }

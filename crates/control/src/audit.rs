@@ -4,6 +4,7 @@
 use std::{io, path::Path, sync::Arc, time::Duration};
 
 use api::{Change, Decision, Outcome, Record, RecordBatch, SpooledBatch, record::Event};
+use identity::Root;
 use prost::Message;
 use spool::{Position, Room, Spool};
 use tokio::{
@@ -12,7 +13,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use crate::store::Store;
+use crate::{outbox, store::Store};
 
 const BATCH_BYTES: usize = 4 << 20;
 /// Lets records gather, so that they share a statement and a commit.
@@ -52,10 +53,17 @@ impl Audit {
         tracing::info!(by = ?by, detail = ?detail, "{action}");
         let (id, at_us) = (uuid::Uuid::now_v7().to_string(), crate::now_us());
         let change = Change { id, at_us, by: by.into(), action: action.into(), detail, tenant: tenant.into() };
-        let batch = SpooledBatch {
-            node: String::new(),
-            records: vec![Record { event: Some(Event::Change(change)) }.encode_to_vec().into()],
-        };
+        self.keep(Event::Change(change));
+    }
+
+    /// Tells the webhooks of `policy`, once the store can be reached.
+    pub(crate) fn alert(&self, policy: &str, text: String) {
+        self.keep(Event::Notice(outbox::alert(policy, &text.clone(), text, crate::now_us())));
+    }
+
+    fn keep(&self, event: Event) {
+        let batch =
+            SpooledBatch { node: String::new(), records: vec![Record { event: Some(event) }.encode_to_vec().into()] };
         let pushed = self.spool.push(Room::Reserved, |buffer| batch.encode_raw(buffer)).map_err(io::Error::other);
         if let Err(error) = pushed.and_then(|end| self.spool.write(end)) {
             tracing::error!(%error, "that change is in this log only");
@@ -68,7 +76,7 @@ impl Audit {
         timeout(PATIENCE, self.stored.subscribe().wait_for(|&stored| stored >= end)).await.is_ok()
     }
 
-    pub(crate) async fn store_forever(&self, store: &Store) {
+    pub(crate) async fn store_forever(&self, store: &Store, root: &Root) {
         let mut failing = false;
         loop {
             let from = self.spool.acknowledged();
@@ -76,7 +84,7 @@ impl Audit {
             if self.spool.end() - from < BATCH_BYTES as u64 {
                 sleep(LINGER).await;
             }
-            let result = self.store_some(store, from).await;
+            let result = self.store_some(store, root, from).await;
             match &result {
                 Err(error) if !failing => {
                     tracing::error!("records wait in the spool until the store takes them: {error}")
@@ -91,10 +99,10 @@ impl Audit {
         }
     }
 
-    async fn store_some(&self, store: &Store, from: Position) -> anyhow::Result<()> {
+    async fn store_some(&self, store: &Store, root: &Root, from: Position) -> anyhow::Result<()> {
         let read = self.spool.read(from, BATCH_BYTES)?;
         let (mut decisions, mut outcomes): (Vec<(Arc<str>, Decision)>, Vec<Outcome>) = Default::default();
-        let mut changes = Vec::new();
+        let (mut changes, mut notices) = (Vec::new(), Vec::new());
         for batch in read.records {
             let SpooledBatch { node, records } = SpooledBatch::decode(batch)?;
             let node: Arc<str> = node.into();
@@ -103,12 +111,18 @@ impl Audit {
                     Ok(Some(Event::Decision(decision))) => decisions.push((Arc::clone(&node), decision)),
                     Ok(Some(Event::Outcome(outcome))) => outcomes.push(outcome),
                     Ok(Some(Event::Change(change))) if node.is_empty() => changes.push(change),
+                    Ok(Some(Event::Notice(notice))) if node.is_empty() => notices.push(notice),
                     _ => tracing::error!(node = ?node, "passed over a record that cannot be read"),
                 }
             }
         }
         store.save_records(&decisions, &outcomes).await?;
         store.save_changes(&changes).await?;
+        notices.extend(decisions.iter().flat_map(|(_, decision)| outbox::alerts_of(decision)));
+        let mut seen = foldhash::HashSet::default();
+        for notice in notices.iter().filter(|notice| seen.insert(notice.id.clone())) {
+            store.add_notice(&notice.id, &notice.policy, &outbox::pack(root, notice)).await?;
+        }
         self.spool.acknowledge(read.end)?;
         self.stored.send_replace(read.end);
         Ok(())

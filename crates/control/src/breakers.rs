@@ -143,6 +143,9 @@ impl Control {
                 if let (Ok(outcome), Change::Breaker { policy, tool, state, .. }) = (outcome, change) {
                     if outcome.is_ok() {
                         self.audit.note("pawlgate", "breaker", format!("`{tool}` of `{policy}` is {state}"), "");
+                        if matches!(state, breaker::State::Open { .. }) {
+                            self.audit.alert(&policy, format!("the breaker of `{tool}` is {state}"));
+                        }
                     } else {
                         self.breakers.machines.lock().remove(&(policy, tool));
                     }

@@ -65,6 +65,8 @@ pub(crate) enum Job {
         filter: StoppedFilter,
     },
     Describe,
+    /// The request for approval with this id is new, or has changed.
+    Announce(String),
 }
 
 /// Under each other control node's id: when it last answered, and the enforcers that it held.
@@ -190,7 +192,7 @@ impl Control {
             Job::AwaitGuards { .. } => GUARDS_WAIT,
             Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
             Job::Revive { .. } => REVIVE_WAIT,
-            Job::Describe => Duration::ZERO,
+            Job::Describe | Job::Announce(_) => Duration::ZERO,
         };
         let ask = Ask::Own(job.clone());
         let others: Vec<Address> =
@@ -239,6 +241,7 @@ impl Control {
                     found.resumed.extend(result.resumed);
                 }
             }
+            Job::Announce(id) => self.hear_of_approval(id),
             Job::Describe => {
                 found.nodes = self.fleet.nodes();
                 found.members.push(Member {

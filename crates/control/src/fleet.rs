@@ -6,7 +6,7 @@ use std::{
 };
 
 use api::{Ack, Command, CommandResult, Laggard, Node, Reach, command};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::future::join_all;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -49,7 +49,7 @@ impl Fleet {
     /// `elsewhere` are nodes that other control nodes hold.
     pub(crate) fn seat(&self, node: Node, elsewhere: &[Node]) -> Result<Seat, Status> {
         let (id, stream, (sender, orders)) =
-            (node.id.clone(), self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(16));
+            (node.id.clone(), self.serial.fetch_add(1, Ordering::Relaxed), mpsc::channel(64));
         let mut seated = Ok(());
         self.members.send_modify(|members| {
             let mut others = members.values().map(|member| &member.node).chain(elsewhere);
@@ -65,6 +65,11 @@ impl Fleet {
 
     pub(crate) fn nodes(&self) -> Vec<Node> {
         self.members.borrow().values().map(Member::seen_now).collect()
+    }
+
+    /// Those that have an enforcer here.
+    pub(crate) fn policies(&self) -> HashSet<String> {
+        self.members.borrow().values().map(|member| member.node.policy.clone()).collect()
     }
 
     /// Waits until every live node of `policy` has taken or refused `version`.
@@ -94,11 +99,13 @@ impl Fleet {
         command: &command::Command,
         wait: Duration,
     ) -> Vec<CommandResult> {
-        let until_done = |nodes: Vec<_>| async move {
+        let until_done = |mut nodes: Vec<_>| async move {
+            fastrand::shuffle(&mut nodes);
             let mut result = CommandResult::default();
             for orders in nodes.into_iter().take(3) {
                 result = self.command(orders, command.clone(), wait / 3).await;
-                if result.error.is_empty() {
+                // The next node would send a notice again to the webhooks that have just taken it.
+                if result.error.is_empty() || !result.delivered.is_empty() {
                     break;
                 }
             }

@@ -1,7 +1,8 @@
-//! The control plane: policy versions, pins, the registry of enforcers and the audit store in SQL,
+//! The control plane: policy versions, pins, approvals, the registry of enforcers and the audit store in SQL,
 //! and halts, breakers and credentials in a Raft group.
 
 mod admin;
+mod approvals;
 mod audit;
 mod breakers;
 mod cluster;
@@ -10,6 +11,7 @@ mod fleet;
 mod halts;
 mod nodes;
 mod operators;
+mod outbox;
 mod peers;
 mod policies;
 mod published;
@@ -58,6 +60,8 @@ pub struct Settings {
     pub forget_nodes_after: Duration,
     /// In entries of the Raft log.
     pub snapshot_every: u64,
+    /// Where links in notices lead. Without it, to this node.
+    pub public_url: Option<String>,
 }
 
 pub struct Control {
@@ -73,6 +77,9 @@ pub struct Control {
     fleet: Fleet,
     audit: Audit,
     rosters: cluster::Rosters,
+    approvals: approvals::Approvals,
+    /// Rung when there may be a notice to send.
+    outbox: tokio::sync::Notify,
 }
 
 impl Control {
@@ -84,7 +91,8 @@ impl Control {
         let group =
             Group::open(&data, url, Arc::new(Peers::new(Arc::clone(&root), dial)), settings.snapshot_every).await?;
         let views = Views::new(group.current(), group.disk.get(halts::PROVISIONAL)?.unwrap_or_default());
-        let (login, (breakers, publications, fleet, rosters)) = (oidc.map(Login::new), Default::default());
+        let (login, (breakers, publications, fleet, rosters, approvals, outbox)) =
+            (oidc.map(Login::new), Default::default());
         Ok(Arc::new(Self {
             store,
             root,
@@ -98,6 +106,8 @@ impl Control {
             fleet,
             audit,
             rosters,
+            approvals,
+            outbox,
         }))
     }
 
@@ -111,11 +121,13 @@ impl Control {
     }
 
     /// The background work. Returns only if the node cannot go on.
-    pub async fn run(&self) -> anyhow::Error {
+    pub async fn run(self: &Arc<Self>) -> anyhow::Error {
         let on_store = async {
             self.store.migrated().await?;
             tokio::join!(
-                self.audit.store_forever(&self.store),
+                self.audit.store_forever(&self.store, &self.root),
+                self.tend_approvals_forever(),
+                self.deliver_forever(),
                 self.publications.poll_forever(&self.store),
                 self.keep_registry_forever()
             );

@@ -75,6 +75,16 @@ impl NodeService for Service {
         Ok(Response::new(stream::start(Arc::clone(control), credential, seat, inbox)))
     }
 
+    async fn consult(&self, request: Request<ConsultRequest>) -> Result<Response<ConsultResponse>, Status> {
+        let node: credentials::Node = authenticate(&self.0.root, request.metadata())?;
+        stream::require_unrevoked(&self.0.group.current(), &node.id)?;
+        let asked = request.into_inner().request.ok_or_else(|| Status::invalid_argument("it asks nothing"))?;
+        // In a task of its own, so that what is stored is announced even if the enforcer's client has left.
+        let control = Arc::clone(&self.0);
+        let filing = tokio::spawn(async move { control.consult(&node.policy, asked).await }).await;
+        Ok(Response::new(ConsultResponse { filing: filing.map_err(|error| Status::internal(error.to_string()))?? }))
+    }
+
     async fn get_quorum(&self, _: Request<GetQuorumRequest>) -> Result<Response<GetQuorumResponse>, Status> {
         Ok(Response::new(GetQuorumResponse { has_quorum: self.0.views.has_quorum() }))
     }

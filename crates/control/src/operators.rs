@@ -173,6 +173,7 @@ impl Login {
                 Err(Status::permission_denied("the token is for no tenant"))
             }
             () => {
+                let claim = |name| caller.claims.get(name).and_then(|value| value.as_str()).unwrap_or_default().into();
                 let (name, tenants) = (format!("oidc:{}", caller.user), tenants.unwrap_or_default());
                 Ok(Actor(Operator {
                     name,
@@ -181,6 +182,8 @@ impl Login {
                     tenants,
                     expires_at_us: (caller.expires as i64).saturating_mul(1_000_000),
                     added_by: String::new(),
+                    issuer: claim("iss"),
+                    subject: claim("sub"),
                 }))
             }
         }

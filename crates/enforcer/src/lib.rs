@@ -14,7 +14,7 @@ use gateway::{Active, Gateway};
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use ledger::Ledger;
-use link::Link;
+use link::{Desk, Link};
 use records::Spooled;
 use spool::Spool;
 use tokio::time::timeout;
@@ -40,6 +40,7 @@ pub struct Config {
     pub max_request_bytes: usize,
     pub max_result_bytes: usize,
     pub max_json_depth: usize,
+    pub max_calls: usize,
     pub spool_bytes: u64,
 }
 
@@ -69,8 +70,9 @@ impl Enforcer {
             return Err(error.into());
         }
         let records = Arc::new(Spooled::new(Arc::clone(&spool), config.spool_bytes));
+        let desk = Arc::new(Desk::new(&config));
         let gateway = Arc::new(Gateway {
-            engine: Engine::new(ledger, records.clone(), config.max_json_depth),
+            engine: Engine::new(ledger, records.clone(), desk.clone(), config.max_calls, config.max_json_depth),
             active: Active::new(Outbound::new(
                 Secrets::new(config.secrets.clone()),
                 config.max_result_bytes,
@@ -85,7 +87,13 @@ impl Enforcer {
             .merge(health.routes())
             .route("/.well-known/jwks.json", get(async move || keys.jwks()))
             .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
-        Ok(Arc::new(Self { link: Link::new(config, Arc::clone(&gateway), spool), gateway, records, health, router }))
+        Ok(Arc::new(Self {
+            link: Link::new(config, Arc::clone(&gateway), spool, desk),
+            gateway,
+            records,
+            health,
+            router,
+        }))
     }
 
     /// Follows the control plane. Returns only if that turns the node away for good.
@@ -116,6 +124,13 @@ impl Enforcer {
     /// Why the node is not ready, if it is not.
     pub fn unready(&self) -> Option<&'static str> {
         self.health.unready()
+    }
+
+    /// Waits for the calls that go on without a client.
+    pub async fn idle(&self) {
+        while !self.gateway.engine.is_idle() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
     }
 
     /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.

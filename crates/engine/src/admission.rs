@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ledger::{Digest, Digester, Key, Ledger, Op, Reason, Refused, Span, Step, Turn, Verdict};
-use policy::{Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
+use ledger::{Digest, Digester, Key, Ledger, Op, Reason, Refused, Span, Step, Turn, Verdict, Wanted};
+use policy::{Ask, Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
 
 use crate::{
     Code, Engine, Refusal,
@@ -11,6 +11,7 @@ use crate::{
     canonical,
     case::Case,
     conversation::step_id,
+    idempotency::{self, Claim},
     permit::Settlement,
     refusal::spoken,
 };
@@ -21,25 +22,61 @@ pub(crate) const ALREADY_STOPPED: &str = "conversation";
 const SHORT_WAIT_MS: u64 = 61_000;
 
 pub(crate) struct Admission<'a> {
-    /// The conversation's turn, then one operation for each of `limits`, then any for a breaker's probe.
+    /// The claim of any idempotency key, the conversation's turn, one operation for each of `limits`,
+    /// then any for a breaker's probe.
     step: Arc<Step>,
     limits: Vec<&'a Limit>,
     policy: &'a Policy,
-    tool: &'a Tool,
     name: &'a str,
     settlement: Settlement,
+    pub(crate) tool: &'a Tool,
+    pub(crate) asks: Vec<&'a Ask>,
+    /// Under their limits' names, in one order for all calls, so that none waits for another in a ring.
+    pub(crate) slots: Vec<(&'a str, Wanted)>,
 }
 
-pub(crate) struct Admitted {
-    pub(crate) step: Arc<Step>,
+pub(crate) struct Admitted<'e> {
+    pub(crate) spent: Spent<'e>,
     pub(crate) settlement: Settlement,
     pub(crate) alerts: Vec<String>,
+}
+
+/// What a call has spent. Dropped before it is kept, it is given back.
+pub(crate) struct Spent<'e>(&'e Ledger, Option<Arc<Step>>);
+
+impl Spent<'_> {
+    pub(crate) fn keep(mut self) {
+        self.1 = None;
+    }
+
+    pub(crate) async fn give_back(mut self) {
+        if let Some(step) = self.1.take() {
+            Box::pin(self.0.undo(&step)).await.ok();
+        }
+    }
+}
+
+impl Drop for Spent<'_> {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|step| self.0.undo_later(step));
+    }
+}
+
+/// Why the ledger did not admit a call.
+pub(crate) enum Stop {
+    Refused(Refusal),
+    /// An earlier try is on its way, has ended, or may have taken effect.
+    Running,
+    Done(Claim),
+    Unknown,
 }
 
 impl<'a> Admission<'a> {
     pub(crate) fn plan(case: &Case<'a>, tool: &'a Tool, passage: Passage) -> Result<Self, Refusal> {
         let (policy, name) = (&*case.revision.policy, case.call.tool);
         let turn = turn(case, tool);
+        let (claim, claiming) = turn.unless.map_or(Ok(None), |call| Claim::plan(case, tool, call))?.unzip();
+        let turn = Turn { unless: turn.unless.filter(|_| claim.is_none()), ..turn };
         let provides = policy.conversation.required.get(name).into_iter().flatten();
         let settlement = Settlement {
             conversation: case.conversation.key,
@@ -50,8 +87,11 @@ impl<'a> Admission<'a> {
             was_failing: false,
             max_failures: (!tool.poll).then_some(policy.conversation.failures),
             passage,
+            claim,
+            keyless_write: turn.unless,
         };
-        let (mut ops, mut limits) = (Vec::with_capacity(4), Vec::new());
+        let (mut ops, mut limits, mut slots) = (Vec::with_capacity(4), Vec::new(), Vec::new());
+        ops.extend(claiming);
         ops.push((case.conversation.key, Op::Turn(turn)));
         let vars = case.vars(tool);
         for limit in policy.limits_of(tool) {
@@ -62,44 +102,97 @@ impl<'a> Admission<'a> {
                     Refusal::unevaluable(&limit.name, &fault)
                 }
             })?;
-            if let Some(charge) = charge {
-                ops.push(limit_op(case, limit, charge));
-                limits.push(limit);
-            }
+            let (count, soft) = (
+                |window, max, amount, soft| Op::Count { span: span(window), max, amount, soft },
+                limit.on_exceed == OnExceed::Alert,
+            );
+            let (kind, op) = match charge {
+                Some(Charge::Rate { per_ms, burst }) => ("rate", Op::Rate { per_ms, burst, soft }),
+                Some(Charge::Calls { window, max }) => ("calls", count(window, max, 1, soft)),
+                Some(Charge::Sum { window, max, amount }) => ("sum", count(window, max, amount, soft)),
+                Some(Charge::Slot { max, queue, priority }) => {
+                    let (key, user) = (limit_key(case, limit, "slots"), case.conversation.key.tag);
+                    let wanted = Wanted { key, max, queue_size: queue.size, wait: queue.wait, priority, user };
+                    slots.push((limit, wanted));
+                    continue;
+                }
+                None => continue,
+            };
+            ops.push((limit_key(case, limit, kind), op));
+            limits.push(limit);
         }
         ops.extend(passage.probe_ops(case));
-        Ok(Self { step: Arc::new(Step { id: step_id(case.id, "admit"), ops }), limits, policy, tool, name, settlement })
+        // The narrowest first: a call that waits for one of its user's own must not sit on everyone's.
+        slots.sort_by_key(|(limit, _)| {
+            (std::cmp::Reverse(limit.per.len()), limit.shared.as_ref().unwrap_or(&limit.name))
+        });
+        let slots = slots.into_iter().map(|(limit, wanted)| (limit.name.as_str(), wanted)).collect();
+        let asks = policy.asks(&vars).map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
+        let step = Arc::new(Step { id: step_id(uuid::Uuid::now_v7(), "admit"), ops });
+        Ok(Self { step, limits, policy, tool, name, settlement, asks, slots })
     }
 
-    pub(crate) async fn apply(self, engine: &Engine) -> Result<Admitted, Refusal> {
-        let verdict = engine.ledger.apply(&self.step).await;
-        // One call that is too large by itself is no surge, and must not let its caller pause the tool for all.
-        if let Ok(Verdict::Refused(Refused { op, reason: Reason::Wait(_) })) = verdict
-            && let Some(limit) = self.limit(op).filter(|limit| limit.on_exceed == OnExceed::OpenBreaker)
-        {
-            engine.breakers.trip(self.name, self.settlement.passage, &limit.name);
+    pub(crate) async fn apply<'e>(&self, engine: &'e Engine) -> Result<Admitted<'e>, Stop> {
+        let readings = self.read(engine.ledger.apply(&self.step).await, Some(engine))?;
+        let mut read = self.step.ops.iter().zip(readings).skip(self.turn_index());
+        let was_failing = read.next().is_none_or(|(_, failures)| failures != 0);
+        let alerts = self.limits.iter().zip(read).filter_map(|(limit, ((_, op), reading))| alert(limit, op, reading));
+        Ok(Admitted {
+            spent: Spent(&engine.ledger, Some(Arc::clone(&self.step))),
+            settlement: Settlement { was_failing, ..self.settlement.clone() },
+            alerts: alerts.collect(),
+        })
+    }
+
+    /// What would stop the call now, and whether an earlier try may have taken effect. That itself
+    /// stops it no longer: it must have a person's approval instead. If `is_meant`, a limit may open a breaker.
+    pub(crate) async fn foresee(&mut self, engine: &Engine, is_meant: bool) -> (Option<Stop>, bool) {
+        let tripping = is_meant.then_some(engine);
+        match self.read(engine.ledger.peek(&self.step).await, tripping) {
+            Err(Stop::Unknown) => {}
+            read => return (read.err(), false),
         }
-        let readings = self.read(verdict)?;
-        let charges = self.limits.iter().zip(self.step.ops.iter().zip(&readings).skip(1));
-        let alerts = charges.filter_map(|(limit, ((_, op), &reading))| alert(limit, op, reading)).collect();
-        let settlement = Settlement { was_failing: readings.first() != Some(&0), ..self.settlement };
-        Ok(Admitted { step: self.step, settlement, alerts })
-    }
-
-    pub(crate) async fn peek(&self, ledger: &Ledger) -> Result<(), Refusal> {
-        self.read(ledger.peek(&self.step).await).map(drop)
+        for (_, op) in &mut Arc::make_mut(&mut self.step).ops {
+            match op {
+                Op::Claim { over_unknown, .. } => *over_unknown = true,
+                Op::Turn(turn) => turn.unless = None,
+                _ => {}
+            }
+        }
+        (self.read(engine.ledger.peek(&self.step).await, tripping).err(), true)
     }
 
     pub(crate) fn limit_names(&self) -> Vec<String> {
-        self.limits.iter().map(|limit| limit.name.clone()).collect()
+        let slots = self.slots.iter().map(|&(name, _)| name.into());
+        self.limits.iter().map(|limit| limit.name.clone()).chain(slots).collect()
     }
 
-    fn read(&self, verdict: Result<Verdict, ledger::Error>) -> Result<ledger::Readings, Refusal> {
-        match verdict {
-            Ok(Verdict::Applied(readings)) => Ok(readings),
-            Ok(Verdict::Refused(refused)) => Err(self.explain(refused)),
-            Ok(Verdict::Void) | Err(_) => Err(Refusal::unavailable("ledger")),
+    fn turn_index(&self) -> usize {
+        self.settlement.claim.is_some().into()
+    }
+
+    fn read(
+        &self,
+        verdict: Result<Verdict, ledger::Error>,
+        tripping: Option<&Engine>,
+    ) -> Result<ledger::Readings, Stop> {
+        let refused = match verdict {
+            Ok(Verdict::Applied(readings)) => return Ok(readings),
+            Ok(Verdict::Refused(refused)) => refused,
+            Ok(Verdict::Void) | Err(_) => return Err(Stop::Refused(Refusal::unavailable("ledger"))),
+        };
+        // One call that is too large by itself is no surge, and must not let its caller pause the tool for all.
+        if let (Some(engine), Reason::Wait(_)) = (tripping, refused.reason)
+            && let Some(limit) = self.limit(refused.op).filter(|limit| limit.on_exceed == OnExceed::OpenBreaker)
+        {
+            engine.breakers.trip(self.name, self.settlement.passage, &limit.name);
         }
+        Err(match (refused.reason, &self.settlement.claim) {
+            (Reason::Running, _) => Stop::Running,
+            (Reason::Done, Some(claim)) => Stop::Done(claim.clone()),
+            (Reason::Unknown, _) => Stop::Unknown,
+            _ => Stop::Refused(self.explain(refused)),
+        })
     }
 
     fn explain(&self, Refused { op, reason }: Refused) -> Refusal {
@@ -109,6 +202,7 @@ impl<'a> Admission<'a> {
         match reason {
             Reason::Wait(ms) => self.over_limit(op, Some(ms)),
             Reason::TooLarge => self.over_limit(op, None),
+            Reason::Conflict | Reason::Running | Reason::Done | Reason::Unknown => idempotency::conflict(name),
             Reason::Stopped => Refusal::stopped(ALREADY_STOPPED),
             Reason::Calls => Refusal::stopped("conversation.max_calls"),
             Reason::ToolCalls => {
@@ -161,7 +255,7 @@ impl<'a> Admission<'a> {
     }
 
     fn limit(&self, op: usize) -> Option<&Limit> {
-        self.limits.get(op.checked_sub(1)?).copied()
+        self.limits.get(op.checked_sub(self.turn_index() + 1)?).copied()
     }
 
     fn over_limit(&self, op: usize, wait_ms: Option<u64>) -> Refusal {
@@ -198,9 +292,11 @@ impl<'a> Admission<'a> {
 fn turn(case: &Case, tool: &Tool) -> Turn {
     let (rules, name, key) = (&case.revision.policy.conversation, case.call.tool, case.revision.keys.fact_key());
     let digests = |run: &Vec<String>| run.iter().map(|name| Digest::of(&[name])).collect();
+    let call = (!tool.poll || tool.effect.writes()).then(|| canonical::call(key, name, &case.arguments));
     Turn {
+        unless: call.filter(|_| tool.effect.writes()),
         tool: Digest::of(&[name]),
-        call: (!tool.poll).then(|| canonical::call(key, name, &case.arguments)),
+        call: call.filter(|_| !tool.poll),
         idle_ms: case.conversation.idle_ms(),
         max_calls: rules.max_calls,
         max_tool_calls: tool.max_calls.as_ref().map(|&(max, _)| max),
@@ -214,13 +310,7 @@ fn turn(case: &Case, tool: &Tool) -> Turn {
 
 /// The key depends on the policy, the limit's name and kind, and its scope, and not on its amounts:
 /// what was spent survives an edit.
-fn limit_op(case: &Case, limit: &Limit, charge: Charge) -> (Key, Op) {
-    let soft = limit.on_exceed == OnExceed::Alert;
-    let (kind, op) = match charge {
-        Charge::Rate { per_ms, burst } => ("rate", Op::Rate { per_ms, burst, soft }),
-        Charge::Calls { window, max } => ("calls", Op::Count { span: span(window), max, amount: 1, soft }),
-        Charge::Sum { window, max, amount } => ("sum", Op::Count { span: span(window), max, amount, soft }),
-    };
+fn limit_key(case: &Case, limit: &Limit, kind: &str) -> Key {
     let owner = limit.shared.as_ref().map_or([case.revision.policy.name.as_str(), &limit.name], |shared| ["", shared]);
     let mut name = Digester::default();
     let mut add = |parts: &[&str]| parts.iter().for_each(|part| name.part(part.as_bytes()));
@@ -239,7 +329,7 @@ fn limit_op(case: &Case, limit: &Limit, charge: Charge) -> (Key, Op) {
     let name = name.finish();
     // What belongs to one user lies with that user's conversations. Anything wider is spread out.
     let tag = if limit.per.contains(&Scope::User) { case.conversation.key.tag } else { name };
-    (Key { tag, name }, op)
+    Key { tag, name }
 }
 
 fn span(window: Window) -> Span {

@@ -11,12 +11,44 @@ pub struct Call<'a> {
     pub tool: &'a str,
     /// JSON text, not yet checked.
     pub arguments: &'a str,
+    /// The key that came with the request. The policy's own goes before it.
+    pub idempotency_key: Option<&'a str>,
+    /// Why the model says it makes the call.
+    pub reason: &'a str,
+    pub attendant: &'a dyn Attendant,
+}
+
+/// What a door can do for its client while a call is under way.
+pub trait Attendant: Sync {
+    /// The call has been waiting for approval for so many whole seconds.
+    fn waiting(&self, _seconds: u64) {}
+
+    /// Puts `question` to the user, if the client can.
+    fn confirm(&self, _approval_id: &str, _question: &str) -> Confirming {
+        Confirming::Unable
+    }
+
+    /// From here on the call must go on, even if its client leaves.
+    fn see_through(&self) {}
+}
+
+impl Attendant for () {}
+
+#[derive(PartialEq)]
+pub enum Confirming {
+    Unable,
+    /// The user is being asked while the call waits.
+    Asked,
+    /// The user is asked by way of the call's answer.
+    WithTheAnswer,
 }
 
 #[derive(Clone, Copy)]
 pub enum Door {
     Mcp,
     Grpc,
+    /// `dispatch: on_approval`.
+    Approval,
 }
 
 impl Door {
@@ -24,6 +56,7 @@ impl Door {
         match self {
             Self::Mcp => "mcp",
             Self::Grpc => "grpc",
+            Self::Approval => "approval",
         }
     }
 }

@@ -20,6 +20,30 @@ pub(crate) fn fact(key: &[u8; 32], tool: &str, arguments: &Arguments, same: &[St
     digest(key, "succeeded", tool, arguments, same.iter())
 }
 
+/// The idempotency key that the arguments in `names` make. To a tool, `7` and `"7"` are one order.
+pub(crate) fn key(key: &[u8; 32], tool: &str, arguments: &Arguments, names: &[String]) -> Digest {
+    let mut digester = Digester::default();
+    for name in names {
+        let text = match arguments.value.get(name) {
+            Some(Value::String(text)) => text.clone(),
+            Some(Value::Number(number)) if !number.is_f64() => number.to_string(),
+            Some(value) if let Some(double) = value.as_f64().filter(|double| double.abs() < EXACT_DOUBLES) => {
+                (double + 0.0).to_string()
+            }
+            _ => digest(key, "key", tool, arguments, std::iter::once(name)).as_str().into(),
+        };
+        digester.part(text.as_bytes());
+    }
+    digester.finish_keyed(key)
+}
+
+/// Texts that only holders of `key` can match against a guess.
+pub(crate) fn keyed(key: &[u8; 32], parts: &[&str]) -> Digest {
+    let mut digester = Digester::default();
+    parts.iter().for_each(|part| digester.part(part.as_bytes()));
+    digester.finish_keyed(key)
+}
+
 fn digest<'a>(
     key: &[u8; 32],
     kind: &str,

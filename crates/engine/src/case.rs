@@ -18,7 +18,8 @@ pub(crate) struct Case<'a> {
     pub(crate) allowed_by: &'a str,
     /// Whether `set_args` has been applied, if the tool has any.
     is_filled: bool,
-    is_halted: bool,
+    /// It is refused even under `mode: observe`.
+    pub(crate) is_halted: bool,
 }
 
 /// Where a call goes.
@@ -29,9 +30,9 @@ pub(crate) struct Route<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub(crate) fn open(revision: &'a Revision, call: &'a Call<'a>, max_json_depth: usize) -> Self {
+    pub(crate) fn open(revision: &'a Revision, call: &'a Call<'a>, max_json_depth: usize, id: Uuid) -> Self {
         Self {
-            id: Uuid::now_v7(),
+            id,
             at_us: crate::records::now_us(),
             revision,
             call,
@@ -47,6 +48,15 @@ impl<'a> Case<'a> {
     /// Stages 2 and 3, and what stage 4 must ask of the ledger.
     pub(crate) fn examine(&mut self, engine: &Engine) -> Result<Admission<'a>, Refusal> {
         engine.halts.load().check(self).inspect_err(|_| self.is_halted = true)?;
+        // It may have been revoked while the call waited.
+        if engine.revoked.load().contains(&self.call.caller.fingerprint) {
+            self.is_halted = true;
+            return Err(Refusal::new(
+                Code::NotAllowed,
+                "identity",
+                "Your token has been revoked; do not retry, and tell the user.",
+            ));
+        }
         let tool = self.tool.ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
         self.arguments.require_readable()?;
         // Before the rules, so that they see what the tool will see.

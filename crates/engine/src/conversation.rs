@@ -93,8 +93,11 @@ impl Engine {
     /// Counts a refusal against its conversation, and returns what to answer: in a conversation that
     /// is stopped, or that this stops, it is `conversation_stopped`.
     pub(crate) async fn count_refusal(&self, case: &Case<'_>, refusal: Refusal) -> Refusal {
-        // A halt or a breaker is not the conversation's doing, and must not leave it stopped.
-        if refusal.retryable || matches!(refusal.code, Code::Halted | Code::BreakerOpen) {
+        // A halt, a breaker or a race for an approval is not the conversation's doing, and must not leave it stopped.
+        if refusal.retryable
+            || matches!(refusal.code, Code::Halted | Code::BreakerOpen)
+            || refusal.code == Code::IdempotencyConflict && refusal.rule == "approvals"
+        {
             return refusal;
         }
         let policy = &case.revision.policy;

@@ -2,18 +2,20 @@
 
 use std::{io, time::Duration};
 
+use api::KeptResult;
 use breaker::Ending;
-use identity::Sealed;
-use ledger::{Digest, Key, Op};
+use identity::{Keyring, Sealed};
+use ledger::{Digest, End, Key, Lease, Op, Slot};
 use policy::Effect;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Engine, Reach,
+    Engine, Reach, Refusal,
     breakers::Passage,
     case::Case,
     conversation::single,
+    idempotency::{Claim, SLACK_MS},
     records::{self, now_us},
 };
 
@@ -34,6 +36,8 @@ pub enum Status {
     Unknown,
     /// The caller went away first.
     Abandoned,
+    /// It had run before, and was given that result.
+    Replayed,
 }
 
 /// What the ledger must be told when a call ends.
@@ -46,6 +50,9 @@ pub(crate) struct Settlement {
     pub(crate) was_failing: bool,
     pub(crate) max_failures: Option<u64>,
     pub(crate) passage: Passage,
+    pub(crate) claim: Option<Claim>,
+    /// The fact to keep if its outcome is unknown.
+    pub(crate) keyless_write: Option<Digest>,
 }
 
 /// All that is needed to end a call. Sealed, it is the permit of the gRPC service.
@@ -58,6 +65,7 @@ pub struct Ticket {
     pub(crate) timeout_ms: u64,
     began_us: i64,
     settlement: Option<Settlement>,
+    leases: Vec<Lease>,
 }
 
 impl Sealed for Ticket {
@@ -69,9 +77,32 @@ impl Ticket {
         self.expires_ms < now_us().unsigned_abs() / 1000
     }
 
-    /// Gives the call its tool's timeout again, from now.
-    pub fn renew(&mut self) {
+    /// For whatever the tool itself calls.
+    pub fn idempotency_key(&self) -> Option<&str> {
+        Some(&self.claim()?.passed_on)
+    }
+
+    fn claim(&self) -> Option<&Claim> {
+        self.settlement.as_ref()?.claim.as_ref()
+    }
+
+    fn extend(&mut self) {
         self.expires_ms = now_us().unsigned_abs() / 1000 + self.timeout_ms;
+    }
+}
+
+impl Engine {
+    /// Gives a call that runs inside the agent its tool's timeout again, from now, with its slots and its key.
+    pub async fn renew(&self, ticket: &mut Ticket) -> Result<(), Refusal> {
+        ticket.extend();
+        let mut is_kept = true;
+        for lease in &ticket.leases {
+            is_kept &= self.ledger.hold(lease, ticket.timeout_ms).await;
+        }
+        if let Some(claim) = ticket.claim() {
+            is_kept &= claim.conclude(self, End::Running(ticket.timeout_ms + SLACK_MS)).await;
+        }
+        if is_kept { Ok(()) } else { Err(Refusal::unavailable("ledger")) }
     }
 }
 
@@ -104,6 +135,7 @@ impl<'a> Permit<'a> {
             timeout_ms,
             began_us: case.at_us,
             settlement,
+            leases: Vec::new(),
         };
         let mut permit = Self::new(engine, ticket);
         let safe = if effect == Effect::Irreversible {
@@ -121,26 +153,47 @@ impl<'a> Permit<'a> {
     }
 
     /// Leaves it to the caller to end the call.
-    pub(crate) fn hand_over(mut self) -> Ticket {
+    pub(crate) async fn hand_over(mut self, slots: Vec<Slot>) -> Result<Ticket, Refusal> {
+        self.ticket.extend();
+        for slot in slots {
+            let lease = slot.hand_over(self.ticket.timeout_ms).await;
+            self.ticket.leases.push(lease.ok_or_else(|| Refusal::unavailable("ledger"))?);
+        }
         self.is_open = false;
-        self.ticket.renew();
-        self.ticket.clone()
+        let leases = std::mem::take(&mut self.ticket.leases);
+        Ok(Ticket { leases, ..self.ticket.clone() })
     }
 
-    /// The tool answered.
-    pub(crate) async fn close(self, status: Status) {
-        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, "").await;
+    /// The tool answered. `result` is asked for only if the call has a key.
+    pub(crate) async fn close(self, status: Status, keys: &Keyring, result: impl FnOnce() -> KeptResult) {
+        let claim = self.ticket.claim().filter(|_| status != Status::Incomplete);
+        let end = claim.map_or(End::Released, |claim| claim.done(keys, result()));
+        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, "").await;
     }
 
     /// It did not. An upstream that turns a request away is still up, so that counts as the tool's own error would.
     pub(crate) async fn fail(self, status: Status, reach: Reach, detail: &str) {
-        self.settle(status, if reach == Reach::Rejected { Ending::Error } else { Ending::Fault }, detail).await;
+        if let Some(Settlement { conversation, keyless_write: Some(write), .. }) = self.ticket.settlement
+            && reach == Reach::Unknown
+        {
+            // Under no tool's name, since it must end no run of failures.
+            let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
+            let step = single(self.ticket.id, "unknown", conversation, op);
+            if self.engine.ledger.apply(&step).await.is_err() {
+                self.engine.ledger.note_later(step);
+            }
+        }
+        let end = if status == Status::Unknown { End::Unknown } else { End::Released };
+        self.settle(status, if reach == Reach::Rejected { Ending::Error } else { Ending::Fault }, end, detail).await;
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
-    async fn settle(mut self, status: Status, ending: Ending, detail: &str) {
+    async fn settle(mut self, status: Status, ending: Ending, end: End, detail: &str) {
         self.record(status, detail);
-        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, passage }) =
+        if let Some(claim) = self.ticket.claim() {
+            Box::pin(claim.conclude(self.engine, end)).await;
+        }
+        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, passage, .. }) =
             self.ticket.settlement.take()
         else {
             return;
@@ -159,6 +212,7 @@ impl<'a> Permit<'a> {
     }
 
     fn record(&mut self, status: Status, detail: &str) {
+        self.ticket.leases.drain(..).for_each(|lease| self.engine.ledger.free(&lease));
         if std::mem::take(&mut self.is_open)
             && let Err(error) =
                 self.engine.records.keep(&records::outcome(self.ticket.id, self.ticket.began_us, status, detail))

@@ -21,7 +21,13 @@ pub(crate) fn now_us() -> i64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
-pub(crate) fn decision(case: &mut Case, refusal: Option<&Refusal>, observed: bool, alerts: Vec<String>) -> Record {
+pub(crate) fn decision(
+    case: &mut Case,
+    refusal: Option<&Refusal>,
+    observed: bool,
+    alerts: Vec<String>,
+    approval_id: Option<&str>,
+) -> Record {
     let (call, revision) = (case.call, case.revision);
     let masked = |text: &str| revision.masker.text(text).into_owned();
     let mut tool =
@@ -47,6 +53,7 @@ pub(crate) fn decision(case: &mut Case, refusal: Option<&Refusal>, observed: boo
         observed,
         alerts,
         repeats: 0,
+        approval_id: approval_id.unwrap_or_default().into(),
     };
     Record { event: Some(Event::Decision(decision)) }
 }
@@ -59,6 +66,7 @@ pub(crate) fn outcome(call: Uuid, began_us: i64, status: Status, detail: &str) -
         Status::Failed => "failed",
         Status::Unknown => "unknown",
         Status::Abandoned => "abandoned",
+        Status::Replayed => "replayed",
     };
     let at_us = now_us();
     let call_id = call.as_bytes().to_vec().into();

@@ -1,7 +1,8 @@
 use policy::Fault;
+use serde::{Deserialize, Serialize};
 
 /// Why a call did not run, or did not return. Each door translates it once.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub code: Code,
     /// The rule, limit or setting that refused.
@@ -11,9 +12,10 @@ pub struct Refusal {
     /// The same call may succeed soon. Such refusals do not count toward `max_refusals`.
     pub retryable: bool,
     pub retry_after_ms: Option<u64>,
+    pub approval_id: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Code {
     NotAllowed,
     InvalidArguments,
@@ -23,6 +25,10 @@ pub enum Code {
     ConversationStopped,
     BreakerOpen,
     Halted,
+    ApprovalPending,
+    ApprovalDenied,
+    QueueTimeout,
+    IdempotencyConflict,
     OutcomeUnknown,
     UpstreamFailed,
     Unavailable,
@@ -39,6 +45,10 @@ impl Code {
             Self::ConversationStopped => "conversation_stopped",
             Self::BreakerOpen => "breaker_open",
             Self::Halted => "halted",
+            Self::ApprovalPending => "approval_pending",
+            Self::ApprovalDenied => "approval_denied",
+            Self::QueueTimeout => "queue_timeout",
+            Self::IdempotencyConflict => "idempotency_conflict",
             Self::OutcomeUnknown => "outcome_unknown",
             Self::UpstreamFailed => "upstream_failed",
             Self::Unavailable => "unavailable",
@@ -48,11 +58,23 @@ impl Code {
 
 impl Refusal {
     pub(crate) fn new(code: Code, rule: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { code, rule: rule.into(), message: message.into(), retryable: false, retry_after_ms: None }
+        Self {
+            code,
+            rule: rule.into(),
+            message: message.into(),
+            retryable: false,
+            retry_after_ms: None,
+            approval_id: None,
+        }
     }
 
     pub(crate) fn retry_after(self, ms: u64) -> Self {
         Self { retryable: true, retry_after_ms: Some(ms), ..self }
+    }
+
+    /// For overload: callers who are refused together must not come back together.
+    pub(crate) fn retry_around(self, ms: u64) -> Self {
+        self.retry_after(fastrand::u64(ms / 2..=ms + ms / 2))
     }
 
     pub(crate) fn no_such_tool(name: &str) -> Self {
@@ -90,7 +112,7 @@ impl Refusal {
         Self::new(Code::ConversationStopped, rule, message)
     }
 
-    pub(crate) fn unavailable(part: &str) -> Self {
+    pub fn unavailable(part: &str) -> Self {
         Self::new(
             Code::Unavailable,
             part,
@@ -101,7 +123,7 @@ impl Refusal {
 
     pub(crate) fn unreachable(tool: &str) -> Self {
         let message = format!("`{tool}` did not run, because its server cannot be reached; try again in a moment.");
-        Self::new(Code::UpstreamFailed, "upstream", message).retry_after(1000)
+        Self::new(Code::UpstreamFailed, "upstream", message).retry_around(1000)
     }
 }
 

@@ -1,16 +1,20 @@
 //! The HTTP doors, and the policy version that all doors of a node currently enforce.
 
 mod active;
+mod calls;
 mod discovery;
 mod mcp;
+mod persist;
 
 use std::sync::Arc;
 
 pub use active::{Active, Live, Update};
 use axum::body::Body;
+pub use calls::Client;
 use engine::Engine;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
+pub use persist::{Persistence, Persistent};
 
 /// The header, or gRPC metadata, with a conversation's id.
 pub const CONVERSATION_HEADER: &str = "x-conversation-id";

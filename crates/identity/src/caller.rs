@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 /// Who is calling, according to a verified token and nothing else.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Caller {
     pub user: String,
     pub tenant: String,

@@ -2,7 +2,7 @@ use jsonwebtoken::jwk::{Jwk, JwkSet};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{Caller, Error, Sealed, seal, signer::Signer, unix_seconds};
+use crate::{Caller, Cipher, Error, Sealed, seal, signer::Signer, unix_seconds};
 
 /// The longest life of anything that an enforcer signs.
 pub const STATEMENT_SECONDS: u64 = 15 * 60;
@@ -32,6 +32,21 @@ impl Keyring {
     /// The key for hashes of arguments. It never rotates, so conversations outlive a rotation.
     pub fn fact_key(&self) -> &[u8; 32] {
         &self.facts
+    }
+
+    /// For results in the ledger. It never rotates either.
+    pub fn cipher(&self) -> Cipher {
+        Cipher(blake3::derive_key("pawlgate 2027-01 results", &self.facts))
+    }
+
+    /// A JWT that vouches for the notification with this SHA-256.
+    pub fn vouch(&self, sha256: &str) -> Result<String, Error> {
+        let now = unix_seconds();
+        let claims = json!({
+            "iss": format!("pawlgate:{}", self.policy), "aud": "pawlgate:webhook",
+            "iat": now, "exp": now + STATEMENT_SECONDS, "sha256": sha256,
+        });
+        Ok(signer(&self.current)?.sign(&claims)?)
     }
 
     /// A JWT that tells `upstream` who is calling. It ends no later than the caller's own token.

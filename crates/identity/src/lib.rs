@@ -4,6 +4,7 @@
 //! key of its own, which is why none is ever accepted in another's place.
 
 mod caller;
+mod cipher;
 mod jwks;
 mod keyring;
 mod root;
@@ -14,6 +15,7 @@ mod tests;
 mod verifier;
 
 pub use caller::{Caller, ClaimNames};
+pub use cipher::Cipher;
 pub use jsonwebtoken::get_current_timestamp as unix_seconds;
 pub use jwks::{is_loopback, is_trustworthy_url};
 pub use keyring::{Keyring, STATEMENT_SECONDS};
@@ -22,7 +24,7 @@ pub use seal::Sealed;
 pub use verifier::{Issuer, Rejected, Trust, Unverified, Verifier};
 
 /// The issuer and audience of the control plane's own agent tokens.
-const OWN_ISSUER: &str = "pawlgate";
+pub const OWN_ISSUER: &str = "pawlgate";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

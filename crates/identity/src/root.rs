@@ -1,6 +1,6 @@
 use serde_json::{Map, Value, json};
 
-use crate::{Error, Keyring, OWN_ISSUER, Sealed, seal, signer::Signer, unix_seconds};
+use crate::{Cipher, Error, Keyring, OWN_ISSUER, Sealed, seal, signer::Signer, unix_seconds};
 
 /// The secret that control nodes share.
 pub struct Root([u8; 32]);
@@ -47,6 +47,11 @@ impl Root {
 
     pub fn open<T: Sealed>(&self, token: &[u8]) -> Option<T> {
         seal::open(token, &self.derive(&["seal", T::KIND]))
+    }
+
+    /// For what the control plane stores.
+    pub fn cipher(&self) -> Cipher {
+        Cipher(self.derive(&["store"]))
     }
 
     pub fn mint(&self, token: AgentToken, issuer_version: u32) -> Result<String, Error> {

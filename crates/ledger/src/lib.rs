@@ -8,14 +8,16 @@
 mod digest;
 mod local;
 mod redis;
+mod slots;
 mod step;
 
 use std::{io, path::Path, sync::Arc};
 
 pub use digest::{Digest, Digester, Key};
+pub use slots::{Lease, NoSlot, Slot, Wanted};
 pub use step::*;
 
-use crate::{local::Local, redis::Redis};
+use crate::{local::Local, redis::Redis, slots::Inbox};
 
 /// Milliseconds since the Unix epoch, for running the ledger on a time other than its own.
 pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
@@ -35,24 +37,28 @@ pub enum Error {
     Unsuitable(String),
 }
 
-pub struct Ledger(Backend);
+#[derive(Clone)]
+pub struct Ledger(Backend, Arc<Inbox>);
 
+#[derive(Clone)]
 enum Backend {
     Local(Arc<Local>),
-    Redis(Redis),
+    Redis(Arc<Redis>),
 }
 
 impl Ledger {
     /// A ledger in this process, journalled to `folder`, or forgetful without one.
     pub fn local(folder: Option<&Path>, clock: Option<Clock>) -> io::Result<Self> {
-        Local::open(folder, clock).map(Backend::Local).map(Self)
+        let inbox = Arc::new(Inbox::default());
+        Ok(Self(Backend::Local(Local::open(folder, clock, Arc::clone(&inbox))?), inbox))
     }
 
     /// A ledger in the Redis or Redis Cluster at `url`, on Redis's clock unless one is given.
     /// For TLS it trusts `roots`, which are in PEM, or the system's if there are none.
     /// It connects in the background, and again whenever it must.
     pub fn redis(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
-        Redis::start(url, roots, clock).map(Backend::Redis).map(Self)
+        let inbox = Arc::new(Inbox::default());
+        Ok(Self(Backend::Redis(Arc::new(Redis::start(url, roots, clock, Arc::clone(&inbox))?)), inbox))
     }
 
     /// Applies every operation of `step`, or none. Dropping the future gives back what it spent.
@@ -69,6 +75,24 @@ impl Ledger {
     /// tried again in the background.
     pub async fn undo(&self, step: &Arc<Step>) -> Result<(), Error> {
         self.run(Mode::Undo, step).await.map(drop)
+    }
+
+    /// Like [`Self::undo`], without waiting.
+    pub fn undo_later(&self, step: Arc<Step>) {
+        self.run_later(Mode::Undo, step);
+    }
+
+    /// Applies a step that only takes note of something. Redis is tried again until it has it.
+    pub fn note_later(&self, step: Arc<Step>) {
+        self.run_later(Mode::Apply, step);
+    }
+
+    /// What [`End::Done`] kept under an idempotency key.
+    pub async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
+        match &self.0 {
+            Backend::Local(local) => Ok(local.result(key)),
+            Backend::Redis(redis) => redis.result(key).await,
+        }
     }
 
     /// The members that [`Op::Enrol`] last put on a roster at or after `since_ms`.
@@ -98,6 +122,13 @@ impl Ledger {
     /// Whether other processes can count in it too.
     pub fn is_shared(&self) -> bool {
         matches!(self.0, Backend::Redis(_))
+    }
+
+    fn run_later(&self, mode: Mode, step: Arc<Step>) {
+        match &self.0 {
+            Backend::Local(local) => drop(local.run(mode, &step)),
+            Backend::Redis(redis) => redis.run_later(mode, step),
+        }
     }
 
     async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {

@@ -41,12 +41,23 @@ pub enum Op {
     Resume { since_ms: u64 },
     /// Puts `member` on a roster for a day.
     Enrol { member: String },
+    /// Takes an idempotency key for `owner`, whose write counts as running for `lease_ms` and as
+    /// unknown after that. `request` tells a repeat from a conflict.
+    Claim { owner: Digest, request: Digest, lease_ms: u64, keep_ms: u64, over_unknown: bool },
+    /// Says what became of the write, if `owner` still has the key.
+    Conclude { owner: Digest, keep_ms: u64, end: End },
+    /// Takes a slot, joins its queue, or keeps a place in either. Reads a [`Place`].
+    Enter { holder: String, max: u64, queue_size: u32, priority: u64 },
+    /// Keeps a slot that was taken, for `lease_ms` from now.
+    Hold { holder: String, lease_ms: u64 },
+    /// Gives up a slot or a place in the queue, and hands free slots on.
+    Leave { holder: String, max: u64 },
 }
 
 impl Op {
     /// Whether an undo has anything to give back.
     pub(crate) fn spends(&self) -> bool {
-        matches!(self, Self::Count { .. } | Self::Rate { .. } | Self::Turn(_))
+        matches!(self, Self::Count { .. } | Self::Rate { .. } | Self::Turn(_) | Self::Claim { .. })
     }
 }
 
@@ -83,6 +94,28 @@ pub struct Turn {
     pub forbidden_after: Vec<Vec<Digest>>,
     /// Facts that an earlier [`Op::Success`] must have kept.
     pub requires: Vec<Digest>,
+    /// A fact that refuses the call as [`Reason::Unknown`].
+    #[serde(default)]
+    pub unless: Option<Digest>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum End {
+    /// With what [`crate::Ledger::result`] will give.
+    Done(String),
+    Unknown,
+    /// It never happened, and the key is as it was before.
+    Released,
+    /// It counts as running for this many milliseconds more.
+    Running(u64),
+}
+
+/// What [`Op::Enter`] reads.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Held = 0,
+    Queued = 1,
+    Full = 2,
 }
 
 /// What [`Op::Refusal`] reads.
@@ -128,6 +161,12 @@ pub enum Reason {
     Cycles,
     /// This one of `forbidden_after` came right before.
     Sequence(usize),
+    /// The key belongs to another request.
+    Conflict,
+    /// The write under this key is on its way, has ended, or may have happened.
+    Running,
+    Done,
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

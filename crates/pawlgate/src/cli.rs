@@ -33,6 +33,8 @@ pub(crate) enum Command {
     Token(operator::token::Args),
     /// Check, publish, compare and roll back policies
     Policy(operator::policy::Args),
+    /// List, show, approve and deny the calls that wait for a person
+    Approvals(operator::approvals::Args),
     /// Stop calls on every enforcer, at once
     Halt(operator::halts::HaltArgs),
     /// List the halts in force

@@ -57,6 +57,7 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
         Command::Halt(args) => return operator::halts::halt(args, output).await,
         Command::Halts(connection) => operator::halts::list(connection, output).await?,
         Command::Resume(args) => return operator::halts::resume(args, output).await,
+        Command::Approvals(args) => operator::approvals::execute(args, output).await?,
         Command::Breakers(args) => return operator::breakers::execute(args, output).await,
         Command::Nodes(args) => return operator::nodes::execute(args, output).await,
         Command::Cluster(args) => operator::cluster::execute(args, output).await?,

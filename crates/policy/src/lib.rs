@@ -3,6 +3,7 @@
 //! All that can be worked out without a call is worked out once: each tool carries the rules and
 //! limits that can touch it, so a decision costs the same in a policy of any size.
 
+mod approval;
 mod catalog;
 mod compile;
 mod condition;
@@ -22,13 +23,14 @@ mod vars;
 
 use std::sync::Arc;
 
+pub use approval::{Approvals, Ask, Webhook};
 pub use catalog::{Catalog, Definition, Listing};
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use document::{Effect, Mode, OnExceed, Period, Scope};
+pub use document::{Effect, Format, Mode, OnExceed, Period, Scope};
 use foldhash::HashMap;
 pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
-pub use limit::{Charge, Limit, SUM_SCALE, Window};
+pub use limit::{Charge, Limit, Queue, SUM_SCALE, Window};
 pub use rule::Denied;
 use rule::Rule;
 pub use secret::{NamePart, SecretText};
@@ -47,7 +49,9 @@ pub struct Policy {
     pub identity: Identity,
     pub upstreams: Vec<Upstream>,
     pub conversation: Conversation,
+    pub approvals: Approvals,
     tools: Tools,
+    asks: Vec<Ask>,
     rules: Vec<Rule>,
     limits: Vec<Limit>,
 }
@@ -107,6 +111,17 @@ impl Policy {
         rule::authorize(self.rules_of(vars.tool), vars)
     }
 
+    /// What makes an allowed call wait for a person. One that cannot be evaluated refuses it.
+    pub fn asks(&self, vars: &Vars) -> Result<Vec<&Ask>, (&str, Fault)> {
+        let (resource, mut asks) = (std::cell::OnceCell::new(), Vec::new());
+        for ask in self.asks_of(vars.tool) {
+            if ask.selector.matches(vars, &resource).map_err(|fault| (ask.name.as_str(), fault))? {
+                asks.push(ask);
+            }
+        }
+        Ok(asks)
+    }
+
     /// Whether some arguments could be allowed. `vars` holds none.
     pub fn may_show(&self, vars: &Vars) -> bool {
         rule::may_allow(self.rules_of(vars.tool), vars)
@@ -135,9 +150,13 @@ impl Policy {
         let conditions =
             self.rules_of(tool).map(|rule| &rule.selector).chain(self.limits_of(tool).map(|limit| &limit.selector));
         let expressions = conditions
+            .chain(self.asks_of(tool).map(|ask| &ask.selector))
             .filter_map(|selector| selector.when.as_ref())
             .chain(self.limits_of(tool).filter_map(Limit::summand));
-        let named = expressions.flat_map(|expression| &expression.uses.arguments).chain(tool.params.keys());
+        let named = expressions
+            .flat_map(|expression| &expression.uses.arguments)
+            .chain(tool.params.keys())
+            .chain(&tool.idempotency_key);
         let named = named
             .chain(tool.requires.iter().flat_map(|requirement| &requirement.same))
             .chain(tool.set_args.iter().map(|(name, _)| name));
@@ -146,7 +165,11 @@ impl Policy {
 
     /// How many rules and limits there are.
     pub fn size(&self) -> (usize, usize) {
-        (self.rules.len(), self.limits.len())
+        (self.rules.len() + self.asks.len(), self.limits.len())
+    }
+
+    fn asks_of<'a>(&'a self, tool: &Tool) -> impl Iterator<Item = &'a Ask> {
+        tool.asks.iter().filter_map(|&index| self.asks.get(index))
     }
 
     fn rules_of<'a>(&'a self, tool: &Tool) -> impl Iterator<Item = &'a Rule> + Clone {

@@ -13,6 +13,8 @@ pub const SUM_SCALE: f64 = 1e6;
 pub(crate) const MAX_SUM: f64 = 9e9;
 pub(crate) const MAX_CALLS: f64 = 9e15;
 
+pub(crate) const MAX_PRIORITY: f64 = 1000.0;
+
 pub struct Limit {
     pub name: String,
     /// Counted across policies under this name.
@@ -29,6 +31,7 @@ pub(crate) enum Kind {
     Rate { rate: Setting<Rate>, burst: Option<Setting<f64>> },
     Calls { window: Window, max: Setting<f64> },
     Sum { window: Window, of: Expression, max: Setting<f64> },
+    Concurrent { max: Setting<f64>, queue: Queue, priority: Option<Setting<f64>> },
 }
 
 pub(crate) enum Setting<T> {
@@ -65,6 +68,18 @@ pub enum Charge {
         max: u64,
         amount: u64,
     },
+    Slot {
+        max: u64,
+        queue: Queue,
+        priority: u64,
+    },
+}
+
+/// The default is no queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Queue {
+    pub size: u32,
+    pub wait: Duration,
 }
 
 impl Limit {
@@ -89,6 +104,11 @@ impl Limit {
                 Charge::Rate { per_ms: rate.calls / (rate.per.as_secs_f64() * 1e3), burst: burst.min(MAX_CALLS) as u64 }
             }
             Kind::Calls { window, max } => Charge::Calls { window: *window, max: max.get(vars)?.min(MAX_CALLS) as u64 },
+            Kind::Concurrent { max, queue, priority } => Charge::Slot {
+                max: max.get(vars)?.min(MAX_CALLS) as u64,
+                queue: *queue,
+                priority: priority.as_ref().map_or(Ok(0.0), |priority| priority.get(vars))?.min(MAX_PRIORITY) as u64,
+            },
             Kind::Sum { window, of, max } => Charge::Sum {
                 window: *window,
                 max: millionths(max.get(vars)?.min(MAX_SUM), f64::floor),

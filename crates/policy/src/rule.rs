@@ -15,6 +15,7 @@ pub(crate) struct Rule {
 
 /// What is left of a rule's or limit's selectors once each tool knows which can touch it.
 /// An empty list matches all.
+#[derive(Default)]
 pub(crate) struct Selector {
     /// Still needed for a tool whose own name is a glob.
     pub(crate) tools: Vec<String>,

@@ -20,6 +20,13 @@ pub struct Tool {
     pub upstream: Option<String>,
     pub timeout: Duration,
     pub breaker: breaker::Settings,
+    pub retries: u32,
+    pub fallback: Option<String>,
+    /// The arguments that make the key. Empty if the caller's own key counts.
+    pub idempotency_key: Vec<String>,
+    pub keep_keys: Duration,
+    /// `dispatch: on_approval`.
+    pub runs_on_approval: bool,
     pub poll: bool,
     /// The cap on its calls in a conversation, and the setting that it comes from.
     pub max_calls: Option<(u64, String)>,
@@ -35,6 +42,7 @@ pub struct Tool {
     pub(crate) params_validator: Option<Validator>,
     /// Indices of the rules and limits that can touch it.
     pub(crate) rules: Vec<usize>,
+    pub(crate) asks: Vec<usize>,
     pub(crate) limits: Vec<usize>,
 }
 

@@ -41,7 +41,7 @@ impl Credentials {
         let statement = self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
         headers.insert(STATEMENT, header_value(&STATEMENT, statement)?);
         let headers = Arc::new(headers);
-        self.cache.insert(caller.fingerprint, (now + KEEP_SECONDS, Arc::clone(&headers)));
+        self.cache.insert(caller.fingerprint, (caller.expires.min(now + KEEP_SECONDS), Arc::clone(&headers)));
         Ok(headers)
     }
 }

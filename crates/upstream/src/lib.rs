@@ -6,6 +6,7 @@ mod http;
 pub mod mcp;
 mod secrets;
 mod sse;
+mod webhook;
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use identity::Keyring;
 use policy::Policy;
 pub use secrets::Secrets;
 
-use crate::{credentials::Credentials, http::Http, mcp::Server};
+use crate::{credentials::Credentials, http::Http, mcp::Server, webhook::Webhook};
 
 /// What all upstreams of a node share, whatever the policy.
 #[derive(Clone)]
@@ -35,6 +36,7 @@ impl Outbound {
 #[derive(Default)]
 pub struct Upstreams {
     servers: HashMap<String, Server>,
+    webhooks: Vec<Webhook>,
     secret_values: Vec<String>,
 }
 
@@ -55,7 +57,20 @@ impl Upstreams {
                 .servers
                 .insert(written.name.clone(), Server::new(url, credentials, outbound.http.clone(), earlier));
         }
+        for written in &policy.approvals.notify {
+            let endpoint = webhook::resolve(written, &outbound.secrets, &mut upstreams.secret_values)?;
+            upstreams.webhooks.push(Webhook { endpoint, keys: Arc::clone(keys), http: outbound.http.clone() });
+        }
         Ok(upstreams)
+    }
+
+    /// Sends `notice` to the webhooks that lack it, and adds those that take it to its `delivered`.
+    pub async fn notify(&self, notice: &mut api::Notice) -> Result<(), String> {
+        let lacking = self.webhooks.iter().filter(|webhook| !notice.delivered.contains(&webhook.endpoint.id));
+        let sent = futures_util::future::join_all(lacking.map(|webhook| webhook.send(notice))).await;
+        let failure = sent.iter().find_map(|sent| sent.clone().err());
+        notice.delivered.extend(sent.into_iter().flatten());
+        failure.map_or(Ok(()), Err)
     }
 
     pub fn get(&self, name: &str) -> Option<&Server> {
@@ -70,6 +85,11 @@ impl Upstreams {
 
 /// Checks that all secrets of `policy` which are the same for every caller can be found.
 pub fn check_secrets(policy: &Policy, secrets: &Secrets) -> Result<(), String> {
+    policy
+        .approvals
+        .notify
+        .iter()
+        .try_for_each(|written| webhook::resolve(written, secrets, &mut Vec::new()).map(drop))?;
     policy.upstreams.iter().try_for_each(|written| check(written, secrets, &mut Vec::new()).map(drop))
 }
 

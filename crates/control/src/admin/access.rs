@@ -117,6 +117,8 @@ impl Session {
         let detail =
             format!("`{name}`, with the roles [{}] and the tenants [{}]", roles.join(", "), tenants.join(", "));
         let operator = Operator {
+            issuer: identity::OWN_ISSUER.into(),
+            subject: name.clone(),
             name,
             roles,
             groups,

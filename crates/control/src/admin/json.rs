@@ -12,14 +12,14 @@ use http::{Extensions, StatusCode, header};
 use serde::{Serialize, de::DeserializeOwned};
 use tonic::{Code, Status, metadata::MetadataMap};
 
-use super::{Pages, Service};
+use super::{Service, Streamed};
 
 pub(super) trait Reply<Kind> {
     fn into_http(self) -> Response;
 }
 
 pub(super) struct Whole;
-pub(super) struct Streamed;
+pub(super) struct Lines;
 
 impl<T: Serialize> Reply<Whole> for T {
     fn into_http(self) -> Response {
@@ -27,8 +27,8 @@ impl<T: Serialize> Reply<Whole> for T {
     }
 }
 
-/// One page a line. A failure on the way breaks the response off, so that it cannot pass for a whole one.
-impl Reply<Streamed> for Pages {
+/// One message a line. A failure on the way breaks the response off, so that it cannot pass for a whole one.
+impl<T: Serialize + Send + 'static> Reply<Lines> for Streamed<T> {
     fn into_http(self) -> Response {
         let lines = self.and_then(async |page| crate::peers::encode(&page).map(|json| [json, b"\n".into()].concat()));
         ([(header::CONTENT_TYPE, "application/x-ndjson")], Body::from_stream(lines)).into_response()

@@ -2,6 +2,7 @@
 //! an operator who is limited to some tenants may use it. gRPC and JSON are both made from that table.
 
 mod access;
+mod approvals;
 mod json;
 mod members;
 mod policies;
@@ -33,7 +34,8 @@ struct Session {
     actor: Actor,
 }
 
-type Pages = BoxStream<'static, Result<ExportAuditResponse, Status>>;
+type Streamed<T> = BoxStream<'static, Result<T, Status>>;
+type Pages = Streamed<ExportAuditResponse>;
 
 #[derive(PartialEq)]
 enum Tenants {
@@ -59,6 +61,7 @@ macro_rules! methods {
         #[tonic::async_trait]
         impl AdminService for Service {
             type ExportAuditStream = Pages;
+            type WatchApprovalsStream = Streamed<WatchApprovalsResponse>;
 
             $(async fn $name(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
                 let (session, request) = self.admit(request, Need::$need, Tenants::$tenants)?;
@@ -88,6 +91,12 @@ methods! {
     resume(ResumeRequest) -> ResumeResponse: Operate, Own;
     list_breakers(ListBreakersRequest) -> ListBreakersResponse: Read, Own;
     set_breaker(SetBreakerRequest) -> SetBreakerResponse: Operate, All;
+
+    list_approvals(ListApprovalsRequest) -> ListApprovalsResponse: Read, Own;
+    get_approval(GetApprovalRequest) -> GetApprovalResponse: Read, Own;
+    // Who may decide depends on the request: with `by: self`, any role will do.
+    decide_approval(DecideApprovalRequest) -> DecideApprovalResponse: Read, Own;
+    watch_approvals(WatchApprovalsRequest) -> Streamed<WatchApprovalsResponse>: Read, Own;
 
     mint_token(MintTokenRequest) -> MintTokenResponse: Administer, Own;
     revoke_token(RevokeTokenRequest) -> RevokeTokenResponse: Operate, Own;

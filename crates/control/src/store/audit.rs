@@ -12,7 +12,7 @@ use super::{Pool, Store, on_pool, text, time};
 const PAGE: i64 = 500;
 
 /// The text columns of `decisions`, in their order.
-fn texts<'a>((node, decision): &'a (Arc<str>, Decision)) -> [Cow<'a, str>; 15] {
+fn texts<'a>((node, decision): &'a (Arc<str>, Decision)) -> [Cow<'a, str>; 16] {
     let Decision {
         policy,
         door,
@@ -28,6 +28,7 @@ fn texts<'a>((node, decision): &'a (Arc<str>, Decision)) -> [Cow<'a, str>; 15] {
         rule,
         message,
         alerts,
+        approval_id,
         ..
     } = decision;
     let mut texts = [
@@ -46,10 +47,11 @@ fn texts<'a>((node, decision): &'a (Arc<str>, Decision)) -> [Cow<'a, str>; 15] {
         rule,
         message,
         "",
+        approval_id,
     ]
     .map(text);
-    let [.., last] = &mut texts;
-    *last = text(&alerts.join("\n")).into_owned().into();
+    let [.., joined, _] = &mut texts;
+    *joined = text(&alerts.join("\n")).into_owned().into();
     texts
 }
 
@@ -79,6 +81,7 @@ struct CallRow {
     rule: String,
     message: String,
     alerts: String,
+    approval_id: String,
     ended_at: Option<DateTime<Utc>>,
     duration_us: Option<i64>,
     status: Option<String>,
@@ -112,6 +115,25 @@ impl Store {
         )
     }
 
+    /// The latest 50 calls of a request's conversation, oldest first.
+    pub async fn conversation_of(&self, approval: &api::Approval) -> Result<Vec<AuditedCall>> {
+        let sql = "SELECT d.*, o.at AS ended_at, o.duration_us, o.status, o.detail
+                   FROM (SELECT * FROM decisions WHERE conversation = $1 AND policy = $2 AND tenant = $3 AND user_id = $4
+                           AND (conversation <> '' OR agent = $5) AND approval_id <> $6 AND at <= $7
+                         ORDER BY call_id DESC LIMIT 50) d
+                   LEFT JOIN outcomes o ON o.call_id = d.call_id ORDER BY d.call_id";
+        let api::Approval { conversation, policy, tenant, user, agent, id, expires_at_us, .. } = approval;
+        let rows: Vec<CallRow> = on_pool!(self, |pool| {
+            let wanted = [conversation, policy, tenant, user, agent, id].into_iter();
+            wanted
+                .fold(query_as(sql), |select, value| select.bind(text(value)))
+                .bind(time(*expires_at_us))
+                .fetch_all(pool)
+                .await?
+        });
+        Ok(rows.into_iter().map(AuditedCall::from).collect())
+    }
+
     async fn page(&self, filter: &ExportAuditRequest, after: Uuid, before: Uuid) -> Result<Vec<CallRow>> {
         // The join comes after the limit, so that a page costs the same wherever it lies.
         let sql = "SELECT d.*, o.at AS ended_at, o.duration_us, o.status, o.detail
@@ -133,7 +155,7 @@ async fn save_as_arrays(pool: &PgPool, decisions: &[(Arc<str>, Decision)], outco
         rows.iter().map(field).collect()
     }
     let mut transaction = pool.begin().await?;
-    let sql = "INSERT INTO decisions SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)
+    let sql = "INSERT INTO decisions SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21)
                ON CONFLICT DO NOTHING";
     let mut insert = query(sql)
         .bind(column(decisions, |(_, it)| id(&it.call_id)))
@@ -142,7 +164,7 @@ async fn save_as_arrays(pool: &PgPool, decisions: &[(Arc<str>, Decision)], outco
         .bind(column(decisions, |(_, it)| it.repeats.cast_signed()))
         .bind(column(decisions, |(_, it)| it.observed));
     let rows = column(decisions, texts);
-    for index in 0..rows.first().map_or(15, |row| row.len()) {
+    for index in 0..rows.first().map_or(16, |row| row.len()) {
         insert = insert.bind(column(&rows, |row| row.get(index).map_or("", AsRef::as_ref)));
     }
     insert.execute(&mut *transaction).await?;
@@ -216,6 +238,7 @@ impl From<CallRow> for AuditedCall {
             message: row.message,
             repeats: row.repeats.cast_unsigned(),
             observed: row.observed,
+            approval_id: row.approval_id,
             alerts: row.alerts.lines().map(String::from).collect(),
         };
         Self { node: row.node, decision: Some(decision), outcome }

@@ -1,14 +1,17 @@
 //! Postgres or SQLite. The store keeps rows and holds no policy logic. Each query is written once,
 //! in the SQL that both understand; only the bulk insert differs.
 
+mod approvals;
 mod audit;
 mod changes;
 mod nodes;
+mod outbox;
 mod policies;
 
 use std::{borrow::Cow, path::Path, time::Duration};
 
 use anyhow::Context;
+pub use approvals::{ApprovalRow, Wanted};
 use chrono::{DateTime, Utc};
 use sqlx::{
     ConnectOptions, PgPool, SqlitePool,

@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use api::*;
-use engine::{Call, Ticket, Unidentified};
-use gateway::{CONVERSATION_HEADER, Gateway, Live};
+use engine::{Begun, Call, Ticket, Unidentified};
+use gateway::{CONVERSATION_HEADER, Client, Gateway, Live, Persistence};
 use http::{Extensions, HeaderMap, header::AUTHORIZATION};
 use identity::Caller;
 use tonic::Status;
-use upstream::mcp::{Request, ToolCall};
+use upstream::mcp::{Request, wire};
 
 use crate::Source;
 
@@ -27,23 +27,28 @@ impl Door {
     pub(super) async fn begin(&self, request: &BeginRequest, token: Option<&[u8]>) -> Result<BeginResponse, Status> {
         let (live, caller) = self.identify(token, &request.tool).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
-        let decision = match self.gateway.engine.begin(&live.revision, &call).await {
-            Ok((ticket, arguments)) => begin_response::Decision::Permit(Permit {
-                permit: live.revision.keys.seal(&ticket),
+        let call = Call { idempotency_key: self.key(&request.idempotency_key), reason: &request.reason, ..call };
+        let decision = match self.gateway.begin(live, &call).await {
+            Ok((Begun::Permitted(ticket, arguments), live)) => begin_response::Decision::Permit(Permit {
+                permit: live.revision.keys.seal(&*ticket),
                 call_id: ticket.id.to_string(),
                 arguments: arguments.into(),
                 expires_at_ms: ticket.expires_ms,
                 policy_version: live.revision.version,
+                idempotency_key: ticket.idempotency_key().unwrap_or_default().into(),
             }),
+            Ok((Begun::Repeat(kept), _)) => {
+                begin_response::Decision::Result(ToolResult { json: kept.payload, is_error: kept.is_error })
+            }
             Err(refusal) => begin_response::Decision::Refusal(to_message(refusal)),
         };
         Ok(BeginResponse { decision: Some(decision) })
     }
 
     pub(super) async fn finish(&self, request: FinishRequest) -> Result<FinishResponse, Status> {
-        let (_, ticket) = self.open_permit(&request.permit).await?;
-        let status = if request.is_error { engine::Status::Error } else { engine::Status::Ok };
-        let outcome = match self.gateway.engine.finish(ticket, status).await {
+        let (live, ticket) = self.open_permit(&request.permit).await?;
+        let result = KeptResult { payload: request.result.clone(), is_error: request.is_error, form: "raw".into() };
+        let outcome = match self.gateway.engine.finish(&live.revision, ticket, result).await {
             Ok(()) => finish_response::Outcome::Result(request.result),
             Err(refusal) => finish_response::Outcome::Refusal(to_message(refusal)),
         };
@@ -55,20 +60,21 @@ impl Door {
         if ticket.has_expired() {
             return Err(Status::failed_precondition("the permit has expired; renew it within the tool's `timeout`"));
         }
-        ticket.renew();
+        self.gateway
+            .engine
+            .renew(&mut ticket)
+            .await
+            .map_err(|_| Status::unavailable("the ledger cannot be reached"))?;
         Ok(RenewResponse { permit: live.revision.keys.seal(&ticket), expires_at_ms: ticket.expires_ms })
     }
 
-    pub(super) async fn call(&self, request: &CallRequest) -> Result<CallResponse, Status> {
+    pub(super) async fn call(&self, request: &CallRequest, attendant: &Persistence) -> Result<CallResponse, Status> {
         let (live, caller) = self.identify(None, &request.tool).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
-        let dispatch = ToolCall {
-            upstreams: &live.upstreams,
-            request: &Request::default(),
-            headers: &HeaderMap::new(),
-            notify: &|_| {},
-        };
-        let outcome = match self.gateway.engine.call(&live.revision, &call, dispatch).await {
+        let call =
+            Call { idempotency_key: self.key(&request.idempotency_key), reason: &request.reason, attendant, ..call };
+        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
+        let outcome = match self.gateway.call(&live, &call, client).await {
             Ok(reply) => call_response::Outcome::Result(ToolResult { json: reply.payload, is_error: reply.is_error }),
             Err(refusal) => call_response::Outcome::Refusal(to_message(refusal)),
         };
@@ -87,6 +93,11 @@ impl Door {
             limits,
             policy_version: live.revision.version,
         })
+    }
+
+    fn key<'a>(&'a self, in_request: &'a str) -> Option<&'a str> {
+        let in_metadata = self.metadata.get(wire::IDEMPOTENCY_KEY).and_then(|key| str::from_utf8(key.as_bytes()).ok());
+        std::iter::once(in_request).chain(in_metadata).find(|key| !key.is_empty())
     }
 
     fn live(&self) -> Result<Arc<Live>, Status> {
@@ -131,10 +142,28 @@ impl Door {
             self.metadata.get(CONVERSATION_HEADER).and_then(|value| str::from_utf8(value.as_bytes()).ok());
         let conversation = in_metadata.into_iter().chain([conversation]).find(|id| !id.is_empty());
         let arguments = if arguments.is_empty() { "{}" } else { arguments };
-        Ok(Call { caller, address: &self.address, door: engine::Door::Grpc, conversation, tool, arguments })
+        Ok(Call {
+            caller,
+            address: &self.address,
+            door: engine::Door::Grpc,
+            conversation,
+            tool,
+            arguments,
+            idempotency_key: None,
+            reason: "",
+            attendant: &(),
+        })
     }
 }
 
-fn to_message(engine::Refusal { code, rule, message, retryable, retry_after_ms }: engine::Refusal) -> Refusal {
-    Refusal { code: code.name().into(), message, rule, retryable, retry_after_ms }
+fn to_message(refusal: engine::Refusal) -> Refusal {
+    let engine::Refusal { code, rule, message, retryable, retry_after_ms, approval_id } = refusal;
+    Refusal {
+        code: code.name().into(),
+        message,
+        rule,
+        retryable,
+        retry_after_ms,
+        approval_id: approval_id.unwrap_or_default(),
+    }
 }

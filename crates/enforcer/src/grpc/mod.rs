@@ -12,7 +12,7 @@ use api::{
 use axum::Router;
 use door::Door;
 use futures_util::stream::BoxStream;
-use gateway::Gateway;
+use gateway::{Gateway, Persistent};
 use tonic::{Request, Response, Status, Streaming, service::Routes};
 
 use crate::health::Health;
@@ -64,7 +64,7 @@ impl EnforcerService for Service {
 
     async fn call(&self, request: Request<CallRequest>) -> Result<Response<CallResponse>, Status> {
         let (door, request) = self.open(request);
-        door.call(&request).await.map(Response::new)
+        Persistent::new(|persistence| async move { door.call(&request, &persistence).await }).await.map(Response::new)
     }
 
     async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {

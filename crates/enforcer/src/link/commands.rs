@@ -15,7 +15,7 @@ pub(super) fn obey(command: Command, gateway: Arc<Gateway>, shipper: Arc<Shipper
     });
 }
 
-async fn carry_out(command: Command, gateway: &Gateway, shipper: &Shipper) -> CommandResult {
+async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) -> CommandResult {
     let mut result = CommandResult { id: command.id, ..CommandResult::default() };
     match (command.command, gateway.active.live()) {
         (Some(Kind::Flush(_)), _) => shipper.flushed().await,
@@ -25,6 +25,15 @@ async fn carry_out(command: Command, gateway: &Gateway, shipper: &Shipper) -> Co
                 Err(error) => result.error = error.to_string(),
             }
         }
+        (Some(Kind::Dispatch(filing)), Some(_)) => {
+            let gateway = Arc::clone(gateway);
+            tokio::spawn(async move { gateway.send_approved(filing).await });
+        }
+        (Some(Kind::Notify(mut notice)), Some(live)) => {
+            result.error = live.upstreams.notify(&mut notice).await.err().unwrap_or_default();
+            result.delivered = notice.delivered;
+        }
+        (Some(Kind::Dispatch(_) | Kind::Notify(_)), None) => result.error = "the node has no policy yet".into(),
         // It has stopped no conversation.
         (Some(Kind::Resume(_)), None) => {}
         (None, _) => result.error = "the node is too old for this command".into(),

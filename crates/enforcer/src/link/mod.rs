@@ -4,6 +4,7 @@
 mod commands;
 mod config;
 mod credential;
+mod desk;
 mod guards;
 mod session;
 mod shipper;
@@ -13,7 +14,7 @@ use std::{sync::Arc, time::Duration};
 use api::{
     Bearer, GetQuorumRequest, Hello, SyncRequest, node_service_client::NodeServiceClient, sync_request::Message as Up,
 };
-use credential::Credential;
+pub(crate) use desk::Desk;
 use gateway::Gateway;
 use guards::Guarding;
 use session::Session;
@@ -40,20 +41,19 @@ type Outbox = mpsc::Sender<Up>;
 pub(crate) struct Link {
     name: String,
     control: Vec<Channel>,
-    credential: Credential,
+    desk: Arc<Desk>,
     gateway: Arc<Gateway>,
     guarding: Guarding,
     shipper: Arc<Shipper>,
 }
 
 impl Link {
-    pub(crate) fn new(config: Config, gateway: Arc<Gateway>, spool: Arc<Spool>) -> Self {
-        let (credential, guarding) =
-            (Credential::new(&config.data, config.join_token), Guarding::new(Arc::clone(&gateway)));
+    pub(crate) fn new(config: Config, gateway: Arc<Gateway>, spool: Arc<Spool>, desk: Arc<Desk>) -> Self {
+        let guarding = Guarding::new(Arc::clone(&gateway));
         Self {
             name: config.name,
             control: config.control,
-            credential,
+            desk,
             gateway,
             guarding,
             shipper: Arc::new(Shipper::new(spool)),
@@ -90,10 +90,12 @@ impl Link {
                 Ok(Ok((outbox, inbox))) => {
                     tracing::info!("connected to the control plane");
                     (pause, logged) = (FIRST_PAUSE, Vec::new());
+                    *self.desk.channel.lock() = Some(channel.clone());
                     let ended = tokio::select! {
                         Err(status) = Session { link: self, outbox }.follow(inbox) => Err(status),
                         better = self.find_quorum(index) => Ok(better),
                     };
+                    *self.desk.channel.lock() = None;
                     self.guarding.lose_link();
                     match ended {
                         Err(status) => status,
@@ -122,7 +124,7 @@ impl Link {
     }
 
     async fn open(&self, channel: &Channel) -> Result<(Outbox, Streaming<api::SyncResponse>), Status> {
-        let credential = self.credential.get(channel).await?;
+        let credential = self.desk.credential.get(channel).await?;
         let (outbox, requests) = mpsc::channel(64);
         let hello = Up::Hello(Hello {
             name: self.name.clone(),
@@ -135,7 +137,7 @@ impl Link {
         match client(channel, &credential)?.sync(requests.map(|message| SyncRequest { message: Some(message) })).await {
             Ok(inbox) => Ok((outbox, inbox.into_inner())),
             Err(status) if status.code() == Code::Unauthenticated => {
-                self.credential.forget();
+                self.desk.credential.forget();
                 Err(Status::unavailable(format!("{}; joining again", status.message())))
             }
             Err(status) => Err(status),
@@ -146,7 +148,8 @@ impl Link {
     /// stays, so that a halt given to its control node still reaches it.
     async fn find_quorum(&self, in_use: usize) -> usize {
         let has_quorum = async |channel| {
-            let answer = client(channel, &self.credential.get(channel).await?)?.get_quorum(GetQuorumRequest {}).await?;
+            let answer =
+                client(channel, &self.desk.credential.get(channel).await?)?.get_quorum(GetQuorumRequest {}).await?;
             Ok::<_, Status>(answer.into_inner().has_quorum)
         };
         loop {

@@ -40,7 +40,7 @@ impl Session<'_> {
         mut inbox: Streaming<SyncResponse>,
         queue: mpsc::UnboundedSender<Queued>,
     ) -> Result<Infallible, Status> {
-        let (Link { gateway, guarding, shipper, credential, .. }, mut keys) = (self.link, String::new());
+        let (Link { gateway, guarding, shipper, desk, .. }, mut keys) = (self.link, String::new());
         loop {
             match inbox.message().await?.ok_or_else(|| Status::unavailable("it ended the stream"))?.message {
                 Some(Down::Guards(guards)) => {
@@ -58,7 +58,7 @@ impl Session<'_> {
                 Some(Down::Command(command)) => {
                     commands::obey(command, Arc::clone(gateway), Arc::clone(shipper), self.outbox.clone())
                 }
-                Some(Down::Credential(renewed)) => credential.replace(&renewed),
+                Some(Down::Credential(renewed)) => desk.credential.replace(&renewed),
                 None => {}
             }
         }

@@ -1,5 +1,6 @@
 //! `/mcp`, for clients of both eras. It keeps no sessions, so any node can serve any request.
 
+mod attend;
 mod error;
 mod request;
 mod stream;
@@ -18,7 +19,7 @@ use serde_json::json;
 use stream::Notifications;
 use upstream::mcp::wire;
 
-use crate::{Gateway, Live, json_response};
+use crate::{Gateway, Live, Persistence, Persistent, json_response};
 
 /// One authenticated request.
 struct Context {
@@ -37,8 +38,11 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, request: Request<Incoming>, add
     match accept(gateway, request, address).await {
         Ok(context) => {
             let notifications = Notifications::new(&context.headers);
-            let sink = notifications.clone();
-            stream::respond(notifications, Box::pin(async move { answer(&context, &sink).await })).await
+            let (sink, session) = (notifications.clone(), attend::session(&context.body));
+            let work = Persistent::new(|persistence| async move { answer(&context, &sink, &persistence).await });
+            let mut response = stream::respond(notifications, work).await;
+            response.headers_mut().extend(session.map(|session| (wire::SESSION, session)));
+            response
         }
         Err(error) => error.into_response(),
     }
@@ -73,15 +77,18 @@ async fn accept(gateway: Arc<Gateway>, request: Request<Incoming>, address: Arc<
     }
 }
 
-async fn answer(context: &Context, notifications: &Notifications) -> Answer {
+async fn answer(context: &Context, notifications: &Notifications, persistence: &Persistence) -> Answer {
     let parsed = match request::parse(&context.body, &context.headers, context.gateway.max_json_depth) {
         Ok(Some(parsed)) => parsed,
-        Ok(None) => return (StatusCode::ACCEPTED, Bytes::new()),
+        Ok(None) => {
+            let taken = Box::pin(attend::take_response(context)).await;
+            return (taken.map_or(StatusCode::SERVICE_UNAVAILABLE, |()| StatusCode::ACCEPTED), Bytes::new());
+        }
         Err(error) => return error.into_answer(),
     };
     let (id, request) = (parsed.id, &parsed.request);
     let result = match (parsed.method.as_ref(), request.is_modern) {
-        ("tools/call", _) => return tools::call(context, id, request, notifications).await,
+        ("tools/call", _) => return tools::call(context, id, request, notifications, persistence).await,
         ("tools/list", _) => Box::pin(tools::list(context, request)).await,
         ("server/discover", true) => {
             let versions = json!([[wire::MODERN].as_slice(), &wire::LEGACY].concat());

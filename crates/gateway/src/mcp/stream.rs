@@ -1,6 +1,6 @@
 //! A request is answered with plain JSON, unless a notification comes first: then the answer becomes
 //! a stream of events. The work is polled by whoever writes the response, so it needs no task of its
-//! own, and it ends when the client goes away.
+//! own.
 
 use std::{convert::Infallible, future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::Answer;
 
-type Work = Pin<Box<dyn Future<Output = Answer> + Send>>;
+type Work = crate::Persistent<Answer>;
 
 /// Events that are ready to send. `None` for a client that takes no stream.
 #[derive(Clone)]
@@ -33,6 +33,10 @@ impl Notifications {
         }
     }
 
+    pub(super) fn are_taken(&self) -> bool {
+        self.0.is_some()
+    }
+
     fn is_empty(&self) -> bool {
         self.0.as_ref().is_none_or(|ready| ready.lock().is_empty())
     }
@@ -43,7 +47,7 @@ impl Notifications {
 
     /// Runs `work` until it has its answer, or there are events to send.
     async fn drive(&self, work: &mut Work) -> Option<Answer> {
-        poll_fn(|context| match work.as_mut().poll(context) {
+        poll_fn(|context| match Pin::new(&mut *work).poll(context) {
             Poll::Pending if !self.is_empty() => Poll::Ready(None),
             poll => poll.map(Some),
         })

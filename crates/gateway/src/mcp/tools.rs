@@ -1,12 +1,20 @@
 use std::{borrow::Cow, sync::Arc};
 
-use engine::{Call, Door, Refusal};
+use content::json;
+use engine::{Call, Code, Door, Refusal};
 use http::{HeaderMap, StatusCode};
 use serde_json::json;
-use upstream::mcp::{Request, ToolCall, wire};
+use upstream::mcp::{Request, wire};
 
-use super::{Answer, Context, PRIVATE, error::Error, stream::Notifications};
-use crate::CONVERSATION_HEADER;
+use super::{
+    Answer, Context, PRIVATE,
+    attend::{self, Attending},
+    error::Error,
+    stream::Notifications,
+};
+use crate::{CONVERSATION_HEADER, Client, Persistence};
+
+const META_KEY: &str = "pawlgate/idempotency-key";
 
 pub(super) async fn list(context: &Context, request: &Request<'_>) -> String {
     let live = context.gateway.active.with_tools(Arc::clone(&context.live), &context.caller, None).await;
@@ -14,7 +22,13 @@ pub(super) async fn list(context: &Context, request: &Request<'_>) -> String {
     if request.is_modern { format!(r#"{{{PRIVATE},"tools":[{tools}]}}"#) } else { format!(r#"{{"tools":[{tools}]}}"#) }
 }
 
-pub(super) async fn call(context: &Context, id: &str, request: &Request<'_>, notifications: &Notifications) -> Answer {
+pub(super) async fn call(
+    context: &Context,
+    id: &str,
+    request: &Request<'_>,
+    notifications: &Notifications,
+    persistence: &Persistence,
+) -> Answer {
     let Context { gateway, caller, address, headers, .. } = context;
     let Some(tool) = request.params.string("name") else {
         return Error::rpc(wire::error::INVALID_PARAMS, "`params.name` must be a string").to(id).into_answer();
@@ -22,20 +36,45 @@ pub(super) async fn call(context: &Context, id: &str, request: &Request<'_>, not
     let live = gateway.active.with_tools(Arc::clone(&context.live), caller, Some(&tool)).await;
     let conversation = conversation(headers, request);
     let arguments = request.params.get("arguments").filter(|&arguments| arguments != "null").unwrap_or("{}");
-    let call = Call { caller, address, door: Door::Mcp, conversation: conversation.as_deref(), tool: &tool, arguments };
-    let dispatch =
-        ToolCall { upstreams: &live.upstreams, request, headers, notify: &|message| notifications.push(&message) };
-    match gateway.engine.call(&live.revision, &call, dispatch).await {
-        Ok(reply) => (reply.status, reply.message),
-        Err(refusal) => (StatusCode::OK, wire::response(id, "result", &refused(&refusal, request.is_modern)).into()),
+    let result = |json: &str| (StatusCode::OK, wire::response(id, "result", json).into());
+    let answered = match attend::take_answer(context, request).await {
+        Ok(answered) => answered,
+        Err(refusal) => return result(&refused(&refusal, request.is_modern)),
+    };
+    let in_header = headers.get(wire::IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()));
+    let in_meta =
+        request.meta.get(META_KEY).filter(|&key| key != "null").map(|key| json::string(key).unwrap_or(key.into()));
+    let (key, reason) =
+        (in_header.into_iter().chain(in_meta).find(|key| !key.is_empty()), request.meta.string("pawlgate/reason"));
+    let attendant = Attending { context, request, notifications, persistence, input_required: Default::default() };
+    let call = Call {
+        caller,
+        address,
+        door: Door::Mcp,
+        conversation: conversation.as_deref(),
+        tool: &tool,
+        arguments,
+        idempotency_key: key.as_deref(),
+        reason: reason.as_deref().unwrap_or_default(),
+        attendant: &attendant,
+    };
+    let client = Client {
+        request: answered.as_ref().unwrap_or(request),
+        headers,
+        notify: &|message| notifications.push(&message),
+    };
+    match (gateway.call(&live, &call, client).await, attendant.input_required.get()) {
+        (Ok(reply), _) => (reply.status, reply.message),
+        (Err(Refusal { code: Code::ApprovalPending, .. }), Some(question)) => result(question),
+        (Err(refusal), _) => result(&refused(&refusal, request.is_modern)),
     }
 }
 
 /// Text only: some clients would show the model structured content in its place, or reject it.
 fn refused(refusal: &Refusal, is_modern: bool) -> String {
-    let Refusal { code, rule, message, retryable, retry_after_ms } = refusal;
+    let Refusal { code, rule, message, retryable, retry_after_ms, approval_id } = refusal;
     let content = json!([{"type": "text", "text": message}]);
-    let detail = json!({"code": code.name(), "rule": rule, "retryable": retryable, "retry_after_ms": retry_after_ms, "approval_id": null});
+    let detail = json!({"code": code.name(), "rule": rule, "retryable": retryable, "retry_after_ms": retry_after_ms, "approval_id": approval_id});
     let kind = if is_modern { r#""resultType":"complete","# } else { "" };
     format!(r#"{{{kind}"isError":true,"content":{content},"_meta":{{"pawlgate/refusal":{detail}}}}}"#)
 }

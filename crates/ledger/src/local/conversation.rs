@@ -60,6 +60,8 @@ impl Conversation {
             Err(Reason::Missing(index))
         } else if let Some(index) = turn.forbidden_after.iter().position(|run| caps.latest_tools.ends_with(run)) {
             Err(Reason::Sequence(index))
+        } else if turn.unless.is_some_and(|fact| self.facts.contains(&fact)) {
+            Err(Reason::Unknown)
         } else {
             turn.call.map_or(Ok(()), |call| check_loops(&caps.latest_calls, call, turn))
         }

@@ -1,9 +1,11 @@
 //! The ledger in this process.
 
 mod bucket;
+mod claim;
 mod conversation;
 mod counter;
 mod journal;
+mod pool;
 mod state;
 
 use std::{
@@ -18,19 +20,20 @@ use journal::Journal;
 use parking_lot::Mutex;
 use state::State;
 
-use crate::{Clock, Error, Key, Mode, Step, Verdict};
+use crate::{Clock, Error, Key, Mode, Step, Verdict, slots::Inbox};
 
 pub(crate) struct Local {
     state: Mutex<State>,
     journal: Option<Journal>,
     clock: Clock,
+    inbox: Arc<Inbox>,
 }
 
 impl Local {
-    pub(crate) fn open(folder: Option<&Path>, clock: Option<Clock>) -> io::Result<Arc<Self>> {
+    pub(crate) fn open(folder: Option<&Path>, clock: Option<Clock>, inbox: Arc<Inbox>) -> io::Result<Arc<Self>> {
         let (journal, state) = folder.map(Journal::open).transpose()?.unzip();
         let clock = clock.unwrap_or_else(|| Arc::new(|| chrono::Utc::now().timestamp_millis().unsigned_abs()));
-        let local = Arc::new(Self { state: Mutex::new(state.unwrap_or_default()), journal, clock });
+        let local = Arc::new(Self { state: Mutex::new(state.unwrap_or_default()), journal, clock, inbox });
         if local.journal.is_some() {
             let weak = Arc::downgrade(&local);
             thread::Builder::new().name("ledger-compact".into()).spawn(move || keep_compact(&weak))?;
@@ -42,6 +45,7 @@ impl Local {
         let mut state = self.state.lock();
         let now = (self.clock)();
         let (verdict, changed) = state.run(mode, step, now);
+        state.mail.drain(..).for_each(|message| self.inbox.deliver(&message));
         if let Some(journal) = self.journal.as_ref().filter(|_| changed)
             && let Err(error) = journal.append(mode, step, now)
         {
@@ -51,6 +55,10 @@ impl Local {
             return Err(Error::Unavailable(format!("cannot write the ledger's journal: {error}")));
         }
         Ok(verdict)
+    }
+
+    pub(crate) fn result(&self, key: &Key) -> Option<String> {
+        self.state.lock().result(key)
     }
 
     pub(crate) fn roster(&self, key: &Key, since_ms: u64) -> Vec<String> {

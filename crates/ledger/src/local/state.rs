@@ -3,8 +3,8 @@
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{bucket::Bucket, conversation::Conversation, counter::Counter};
-use crate::{Digest, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict};
+use super::{bucket::Bucket, claim::Claim, conversation::Conversation, counter::Counter, pool::Pool};
+use crate::{Digest, End, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict};
 
 const SWEEP_EVERY_MS: u64 = 30_000;
 
@@ -23,6 +23,13 @@ pub(super) struct State {
     conversations: HashMap<Key, Conversation>,
     rosters: HashMap<Key, HashMap<String, u64>>,
     swept_at: u64,
+    #[serde(default)]
+    claims: HashMap<Key, Claim>,
+    #[serde(default)]
+    pools: HashMap<Key, Pool>,
+    /// For the inbox.
+    #[serde(skip)]
+    pub(super) mail: Vec<String>,
 }
 
 impl State {
@@ -73,6 +80,10 @@ impl State {
         members.filter(|&(_, &at)| at >= since_ms).map(|(member, _)| member.clone()).collect()
     }
 
+    pub(super) fn result(&self, key: &Key) -> Option<String> {
+        self.claims.get(key)?.result.clone()
+    }
+
     fn check(&self, key: &Key, op: &Op, now: u64) -> Result<(), Reason> {
         match *op {
             Op::Count { span, max, amount, soft: false } => {
@@ -84,6 +95,9 @@ impl State {
             Op::Turn(ref turn) => {
                 let live = self.conversations.get(key).filter(|conversation| conversation.is_kept(now));
                 live.unwrap_or(&Conversation::default()).check(turn, now)
+            }
+            Op::Claim { request, over_unknown, .. } => {
+                self.claims.get(key).map_or(Ok(()), |claim| claim.check(request, over_unknown, now))
             }
             _ => Ok(()),
         }
@@ -106,6 +120,20 @@ impl State {
             Op::Failure { tool, max_failures, cool_down_ms } => {
                 self.conversation(key, now).fail(tool, max_failures, now + cool_down_ms);
             }
+            Op::Claim { owner, request, lease_ms, keep_ms, .. } => {
+                let was_unknown = self.claims.get(&key).is_some_and(|claim| now < claim.expires);
+                let (running_until, expires) = (now + lease_ms, now + lease_ms + keep_ms);
+                self.claims.insert(key, Claim { owner, request, running_until, expires, was_unknown, result: None });
+            }
+            Op::Conclude { owner, keep_ms, ref end } => {
+                self.claims.entry(key).and_modify(|claim| claim.conclude(owner, keep_ms, end, now));
+            }
+            Op::Enter { ref holder, max, queue_size, priority } => {
+                let pool = self.pools.entry(key).or_default();
+                return pool.enter(holder, (max, queue_size, priority), now, &mut self.mail) as u64;
+            }
+            Op::Hold { ref holder, lease_ms } => self.pools.entry(key).or_default().hold(holder, lease_ms, now),
+            Op::Leave { ref holder, max } => self.pools.entry(key).or_default().leave(holder, max, now, &mut self.mail),
             Op::Enrol { ref member } => _ = self.rosters.entry(key).or_default().insert(member.clone(), now),
         }
         0
@@ -120,6 +148,9 @@ impl State {
                 self.buckets.get_mut(key).into_iter().for_each(|bucket| bucket.refund(per_ms, charged_at, now));
             }
             Op::Turn(ref turn) => self.conversation(*key, now).give_back(turn),
+            Op::Claim { owner, keep_ms, .. } => {
+                self.claims.entry(*key).and_modify(|claim| claim.conclude(owner, keep_ms, &End::Released, now));
+            }
             _ => {}
         }
     }
@@ -138,6 +169,8 @@ impl State {
         self.buckets.retain(|_, bucket| now < bucket.expires);
         self.conversations.retain(|_, conversation| conversation.is_kept(now));
         self.rosters.values_mut().for_each(|roster| roster.retain(|_, at| now < *at + KEEP_MS));
+        self.claims.retain(|_, claim| now < claim.expires);
+        self.pools.retain(|_, pool| now < pool.expires + STEP_MEMORY_MS);
         self.swept_at = now;
     }
 }

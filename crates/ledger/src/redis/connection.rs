@@ -79,6 +79,17 @@ impl Link {
         Ok(matches!(self.connection().await?, Connection::Cluster(_)))
     }
 
+    pub(super) fn is_known_cluster(&self) -> bool {
+        self.is_cluster.get() == Some(&true)
+    }
+
+    pub(super) fn client(&self) -> RedisResult<Client> {
+        match self.tls.clone() {
+            Some(tls) => Client::build_with_tls(self.info.clone(), tls),
+            None => Client::open(self.info.clone()),
+        }
+    }
+
     pub(super) fn own_time(&self) -> Option<u64> {
         self.clock.as_ref().map(|clock| clock())
     }
@@ -139,11 +150,7 @@ impl Link {
         let failed = |error: RedisError| classify(&error);
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
-        let client = match self.tls.clone() {
-            Some(tls) => Client::build_with_tls(self.info.clone(), tls),
-            None => Client::open(self.info.clone()),
-        };
-        let client = client.map_err(failed)?;
+        let client = self.client().map_err(failed)?;
         let mut single = client.get_multiplexed_async_connection_with_config(&config).await.map_err(failed)?;
         let info: InfoDict = redis::cmd("INFO").query_async(&mut single).await.map_err(failed)?;
         check_fitness(&info)?;

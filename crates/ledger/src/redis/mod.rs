@@ -10,11 +10,14 @@ mod script;
 use std::{sync::Arc, time::Duration};
 
 use connection::Link;
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all};
 use queue::Queue;
-use tokio::time::timeout;
+use tokio::{
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
 
-use crate::{Clock, Error, Key, Mode, Readings, Refused, Step, Verdict};
+use crate::{Clock, Error, Key, Mode, Readings, Refused, Step, Verdict, slots::Inbox};
 
 /// Leaves room to answer the call within the promised 250 ms.
 const PATIENCE: Duration = Duration::from_millis(225);
@@ -22,12 +25,50 @@ const PATIENCE: Duration = Duration::from_millis(225);
 pub(crate) struct Redis {
     link: Arc<Link>,
     queue: Queue,
+    listener: JoinHandle<()>,
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        self.listener.abort();
+    }
+}
+
+/// Carries messages from Redis to the inbox, and subscribes again whenever it must.
+async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
+    const QUIET: Duration = Duration::from_secs(5);
+    let subscribe = || async {
+        let mut subscription = link.client().ok()?.get_async_pubsub().await.ok()?;
+        subscription.subscribe(format!("pg1:inbox:{}", inbox.node.as_str())).await.ok()?;
+        Some(subscription.split())
+    };
+    loop {
+        if let Ok(Some((mut sink, mut messages))) = timeout(QUIET, subscribe()).await {
+            loop {
+                match timeout(QUIET, messages.next()).await {
+                    Ok(Some(message)) => inbox.deliver(str::from_utf8(message.get_payload_bytes()).unwrap_or_default()),
+                    Err(_) if matches!(timeout(QUIET, sink.ping::<redis::Value>()).await, Ok(Ok(_))) => {}
+                    _ => break,
+                }
+            }
+        }
+        sleep(PATIENCE).await;
+    }
 }
 
 impl Redis {
-    pub(crate) fn start(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
+    pub(crate) fn start(url: &str, roots: &[u8], clock: Option<Clock>, inbox: Arc<Inbox>) -> Result<Self, Error> {
         let link = Arc::new(Link::new(url, roots, clock)?);
-        Ok(Self { queue: Queue::start(Arc::clone(&link)), link })
+        let listener = tokio::spawn(listen(Arc::clone(&link), inbox));
+        Ok(Self { queue: Queue::start(Arc::clone(&link)), link, listener })
+    }
+
+    pub(crate) fn run_later(&self, mode: Mode, step: Arc<Step>) {
+        if self.link.is_known_cluster() {
+            by_tag(&step).1.into_iter().for_each(|group| self.queue.run_later(mode, group));
+        } else {
+            self.queue.run_later(mode, step);
+        }
     }
 
     pub(crate) async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {
@@ -46,18 +87,7 @@ impl Redis {
     /// A script reaches one slot, so each tag's operations run apart, and are undone unless all
     /// apply. For that moment they can refuse another step; they never let one too many through.
     async fn run_by_slot(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
-        let mut groups: Vec<(Vec<usize>, Step)> = Vec::new();
-        for (index, op) in step.ops.iter().enumerate() {
-            match groups.iter_mut().find(|(_, group)| group.ops.iter().any(|(key, _)| key.tag == op.0.tag)) {
-                Some((indices, group)) => {
-                    indices.push(index);
-                    group.ops.push(op.clone());
-                }
-                None => groups.push((vec![index], Step { id: step.id, ops: vec![op.clone()] })),
-            }
-        }
-        let (places, groups): (Vec<_>, Vec<_>) =
-            groups.into_iter().map(|(indices, group)| (indices, Arc::new(group))).unzip();
+        let (places, groups) = by_tag(step);
         let mut charged =
             Charged { queue: &self.queue, groups: if mode == Mode::Apply { groups.clone() } else { Vec::new() } };
         let verdicts = join_all(groups.iter().map(|group| self.queue.run(mode, Arc::clone(group)))).await;
@@ -85,6 +115,16 @@ impl Redis {
     pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
         let mut command = redis::cmd("ZRANGEBYSCORE");
         command.arg(key.redis_name().as_slice()).arg(since_ms).arg("+inf");
+        self.query(command).await
+    }
+
+    pub(crate) async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
+        let mut command = redis::cmd("GET");
+        command.arg([key.redis_name().as_slice(), b":r"].concat());
+        self.query(command).await
+    }
+
+    async fn query<T: redis::FromRedisValue>(&self, command: redis::Cmd) -> Result<T, Error> {
         self.link
             .with_connection(|mut connection| {
                 let command = &command;
@@ -100,6 +140,21 @@ impl Redis {
     pub(crate) fn is_up(&self) -> bool {
         self.link.is_up()
     }
+}
+
+/// The operations of each tag as a step of their own, and where in `step` they stand.
+fn by_tag(step: &Step) -> (Vec<Vec<usize>>, Vec<Arc<Step>>) {
+    let mut groups: Vec<(Vec<usize>, Step)> = Vec::new();
+    for (index, op) in step.ops.iter().enumerate() {
+        match groups.iter_mut().find(|(_, group)| group.ops.iter().any(|(key, _)| key.tag == op.0.tag)) {
+            Some((indices, group)) => {
+                indices.push(index);
+                group.ops.push(op.clone());
+            }
+            None => groups.push((vec![index], Step { id: step.id, ops: vec![op.clone()] })),
+        }
+    }
+    groups.into_iter().map(|(indices, group)| (indices, Arc::new(group))).unzip()
 }
 
 /// Undoes the groups of a step that did not reach a verdict.

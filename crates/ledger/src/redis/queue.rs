@@ -54,8 +54,12 @@ impl Queue {
 
     pub(super) fn undo_later(&self, step: Arc<Step>) {
         if step.ops.iter().any(|(_, op)| op.spends()) {
-            self.0.try_send(Job { mode: Mode::Undo, step, made: Instant::now(), answer: None }).ok();
+            self.run_later(Mode::Undo, step);
         }
+    }
+
+    pub(super) fn run_later(&self, mode: Mode, step: Arc<Step>) {
+        self.0.try_send(Job { mode, step, made: Instant::now(), answer: None }).ok();
     }
 }
 
@@ -126,10 +130,11 @@ impl Job {
 
     fn end(mut self, answer: Answer, was_sent: bool, queue: &Queue) {
         let (failed, applied) = (answer.is_err(), matches!(answer, Ok(Verdict::Applied(_))));
+        let insists = self.mode == Mode::Undo || self.answer.is_none();
         let heard = self.answer.take().is_some_and(|caller| caller.send(answer).is_ok());
         match self.mode {
-            Mode::Apply if failed && was_sent || applied && !heard => queue.undo_later(self.step),
-            Mode::Undo if failed && self.made.elapsed() < Duration::from_millis(2 * STEP_MEMORY_MS) => {
+            Mode::Apply if !insists && (failed && was_sent || applied && !heard) => queue.undo_later(self.step),
+            _ if insists && failed && self.made.elapsed() < Duration::from_millis(2 * STEP_MEMORY_MS) => {
                 let queue = queue.clone();
                 tokio::spawn(async move {
                     sleep(UNDO_RETRY).await;

@@ -6,7 +6,10 @@ use redis::{Script, ServerErrorKind};
 use serde::{Serialize, Serializer};
 
 use super::connection::Link;
-use crate::{Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Step, Verdict};
+use crate::{
+    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Step, Verdict,
+    slots::{LEASE_MS, WAITER_MS},
+};
 
 const SOURCE: &str = include_str!("step.lua");
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
@@ -15,7 +18,7 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<Verdict>, Error> {
     // A step that is held up for longer might outlast the tombstone of its undo.
     let deadline = link.estimate_time().map(|now| now + STEP_MEMORY_MS / 2);
-    let constants = (link.own_time(), deadline, STEP_MEMORY_MS, KEEP_MS, MAX_TOOLS, MAX_FACTS);
+    let constants = (link.own_time(), deadline, STEP_MEMORY_MS, KEEP_MS, MAX_TOOLS, MAX_FACTS, LEASE_MS, WAITER_MS);
     let bodies: Vec<_> = steps.iter().map(|&(mode, step)| (mode, Ops(step))).collect();
     let mut request = Vec::with_capacity(64 + 192 * steps.len());
     rmp_serde::encode::write(&mut request, &(constants, bodies)).map_err(garbled)?;

@@ -9,7 +9,7 @@
 -- at the end. Every write sets an expiry.
 
 local request = cmsgpack.unpack(ARGV[1])
-local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS = unpack(request[1], 1, 6)
+local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER = unpack(request[1], 1, 8)
 local steps = request[2]
 
 local call, floor, ceil, max, min = redis.call, math.floor, math.ceil, math.max, math.min
@@ -237,6 +237,7 @@ function check.Turn(key, op)
   for index, run in ipairs(op[9]) do
     if sub(it[LATEST_TOOLS], -#run * DIGEST) == table.concat(run) then return { Sequence = index - 1 } end
   end
+  if op[11] and it[FACTS] > 0 and call('ZSCORE', key .. ':f', op[11]) then return 'Unknown' end
   if op[2] then return check_loops(it[LATEST_CALLS], op[2], op[6], op[7]) end
 end
 
@@ -324,6 +325,129 @@ function commit.Enrol(key, op)
   call('ZADD', key, now, op[1])
   call('ZREMRANGEBYSCORE', key, '-inf', now - KEEP)
   call('PEXPIRE', key, KEEP)
+  return 0
+end
+
+-- An idempotency key is one MessagePack array with these fields. Its result lies under the key plus ':r'.
+
+local OWNER, REQUEST, RUNNING_UNTIL, EXPIRES, WAS_UNKNOWN, IS_DONE = 1, 2, 3, 4, 5, 6
+
+local function claim(key)
+  local it = held[key] and cmsgpack.unpack(held[key])
+  return it and now < it[EXPIRES] and it or false
+end
+
+function check.Claim(key, op)
+  local it = claim(key)
+  if not it then return end
+  if it[REQUEST] ~= op[2] then return 'Conflict' end
+  if it[IS_DONE] then return 'Done' end
+  if now < it[RUNNING_UNTIL] then return 'Running' end
+  if not op[5] then return 'Unknown' end
+end
+
+function commit.Claim(key, op)
+  local lifetime = op[3] + op[4]
+  put(key, cmsgpack.pack({ op[1], op[2], now + op[3], now + lifetime, claim(key) ~= false, false }), lifetime)
+  return 0
+end
+
+function commit.Conclude(key, op)
+  local it, keep, ending = claim(key), op[2], op[3]
+  if not it or it[OWNER] ~= op[1] or it[IS_DONE] then return 0 end
+  it[RUNNING_UNTIL], it[EXPIRES] = 0, now + keep
+  if type(ending) == 'string' then
+    if ending == 'Released' and not it[WAS_UNKNOWN] then it[EXPIRES] = 0 end
+  elseif ending.Done then
+    it[IS_DONE] = true
+    put(key .. ':r', ending.Done, keep + STEP_MEMORY)
+  else
+    it[RUNNING_UNTIL], it[EXPIRES] = now + ending.Running, now + ending.Running + keep
+  end
+  put(key, cmsgpack.pack(it), it[EXPIRES] - now)
+  return 0
+end
+
+function refund.Claim(key, op)
+  commit.Conclude(key, { op[1], op[4], 'Released' })
+end
+
+-- Slots lie under their key plus ':h' (holders, by the end of their lease), ':q' (waiters, by rank) and
+-- ':w' (when each waiter lapses, and how many each user has). A holder ends in its node and its user.
+
+local BAND = 2 ^ 40
+
+local function whole(number)
+  return string.format('%d', number)
+end
+
+local function tell(sign, holder)
+  redis.pcall('PUBLISH', 'pg1:inbox:' .. sub(holder, -2 * DIGEST, -DIGEST - 1), sign .. holder)
+end
+
+local function hold(key, holder, lease)
+  call('ZADD', key .. ':h', whole(now + lease), holder)
+  if call('PTTL', key .. ':h') < lease then call('PEXPIRE', key .. ':h', whole(lease + STEP_MEMORY)) end
+end
+
+local function unqueue(key, holder)
+  if call('ZREM', key .. ':q', holder) == 0 then return 0 end
+  local waiters, user = key .. ':w', sub(holder, -DIGEST)
+  local lapses = call('HGET', waiters, holder)
+  call('HDEL', waiters, holder)
+  if call('HINCRBY', waiters, user, -1) <= 0 then call('HDEL', waiters, user) end
+  return tonumber(lapses) or 0
+end
+
+-- Returns how many slots are still free.
+local function hand_on(key, slots)
+  call('ZREMRANGEBYSCORE', key .. ':h', '-inf', whole(now))
+  local free = slots - call('ZCARD', key .. ':h')
+  while free > 0 do
+    local first = call('ZRANGE', key .. ':q', 0, 0)[1]
+    if not first then break end
+    if now < unqueue(key, first) then
+      hold(key, first, WAITER)
+      tell('+', first)
+      free = free - 1
+    end
+  end
+  return free
+end
+
+function commit.Enter(key, op)
+  local holder, queue, waiters = op[1], key .. ':q', key .. ':w'
+  if hand_on(key, op[2]) > 0 or call('ZSCORE', key .. ':h', holder) then
+    hold(key, holder, LEASE)
+    return 0
+  end
+  if not call('ZSCORE', queue, holder) then
+    local band, user = 0 - op[4] * BAND, sub(holder, -DIGEST)
+    local first = call('ZRANGEBYSCORE', queue, whole(band), whole(band + BAND - 1), 'WITHSCORES', 'LIMIT', 0, 1)
+    local rank = (first[2] or band) + (call('HGET', waiters, user) or 1)
+    if call('ZCARD', queue) >= op[3] then
+      local last = call('ZRANGE', queue, -1, -1, 'WITHSCORES')
+      if not last[1] or tonumber(last[2]) <= rank + 1 then return 2 end
+      unqueue(key, last[1])
+      tell('-', last[1])
+    end
+    call('ZADD', queue, whole(rank), holder)
+    call('HINCRBY', waiters, user, 1)
+  end
+  call('HSET', waiters, holder, whole(now + WAITER))
+  call('PEXPIRE', queue, STEP_MEMORY)
+  call('PEXPIRE', waiters, STEP_MEMORY)
+  return 1
+end
+
+function commit.Hold(key, op)
+  hold(key, op[1], op[2])
+  return 0
+end
+
+function commit.Leave(key, op)
+  if call('ZREM', key .. ':h', op[1]) == 0 then unqueue(key, op[1]) end
+  hand_on(key, op[2])
   return 0
 end
 

@@ -7,7 +7,10 @@ use std::{ffi::OsStr, io::IsTerminal, net::SocketAddr, path::Path};
 
 use agent::{Agent, Answer};
 use anyhow::Result;
-use api::{ApplyPolicyRequest, ExportAuditRequest, MintTokenRequest, RollbackPolicyRequest};
+use api::{
+    ApplyPolicyRequest, DecideApprovalRequest, ExportAuditRequest, ListApprovalsRequest, MintTokenRequest,
+    RollbackPolicyRequest,
+};
 use clap::{Args as _, FromArgMatches};
 use serde_json::{Value, json};
 use shop::Shop;
@@ -56,6 +59,7 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
     story.unguarded(&shop_url).await?;
     story.guarded("ticket-1", "2. The same agent behind Pawlgate").await?;
     story.guarded("ticket-2", "3. It starts a fresh conversation, and tries again").await?;
+    story.approved().await?;
     story.bad_policy().await?;
     story.record().await?;
     if args.exit || output.json || !std::io::stdout().is_terminal() {
@@ -100,7 +104,7 @@ impl Story {
     }
 
     async fn guarded(&mut self, conversation: &str, title: &str) -> Result<()> {
-        let (_, answers) = self.agent(conversation).await?.handle_ticket().await?;
+        let (_, answers) = self.agent("customer-17", conversation).await?.handle_ticket().await?;
         let (tried, (refunds, dollars)) = (answers.len(), self.shop.take_books());
         let (mut text, mut next) = (format!("\n{title}\n\n"), 1);
         for run in answers.chunk_by(|a, b| (&a.code, &a.rule) == (&b.code, &b.rule)) {
@@ -125,8 +129,36 @@ impl Story {
         Ok(self.output.print(&json, text)?)
     }
 
+    async fn approved(&mut self) -> Result<()> {
+        let agent = self.agent("customer-42", "ticket-3").await?;
+        let refund = async || agent.call("order.refund", json!({"order_id": "3001", "amount": 450})).await;
+        let asked = refund().await?;
+        for approval in self.admin.list_approvals(ListApprovalsRequest::default()).await?.into_inner().approvals {
+            self.admin
+                .decide_approval(DecideApprovalRequest {
+                    id: approval.id,
+                    approve: true,
+                    reason: "It came broken".into(),
+                })
+                .await?;
+        }
+        let (ran, repeated, (refunds, dollars)) = (refund().await?, refund().await?, self.shop.take_books());
+        let text = format!(
+            "\n4. Another customer is owed $450, which needs a person\n\n   \
+             the agent asks     \"{}\"\n   \
+             approvals approve\n   \
+             it asks again      \"{}\"\n   \
+             and once more      \"{}\", from the stored result\n\n   \
+             The shop pays {refunds}: ${dollars}.",
+            asked.text, ran.text, repeated.text
+        );
+        let json =
+            json!({"act": "approval", "answers": [asked, ran, repeated], "refunds": refunds, "dollars": dollars});
+        Ok(self.output.print(&json, text)?)
+    }
+
     async fn bad_policy(&mut self) -> Result<()> {
-        let agent = self.agent("ticket-3").await?;
+        let agent = self.agent("customer-17", "ticket-4").await?;
         let look_up = async || agent.call("order.query", json!({"order_id": "2001"})).await;
         let source = self.policy.replace("roles: [support]", "roles: [supervisor]");
         let request =
@@ -137,7 +169,7 @@ impl Story {
         let restored = self.admin.rollback_policy(request).await?.into_inner().rollout.unwrap_or_default().version;
         let mended = look_up().await?;
         let text = format!(
-            "\n4. Someone tightens the policy in haste, and locks all support staff out\n\n   \
+            "\n5. Someone tightens the policy in haste, and locks all support staff out\n\n   \
              policy apply     version {bad}; looking up an order gives: \"{}\"\n   \
              policy rollback  version {restored}; looking up an order gives: \"{}\"",
             broken.text, mended.text
@@ -159,14 +191,13 @@ impl Story {
                 .count();
         }
         let text = format!(
-            "\n5. The audit log holds all {calls} calls, {refused} of them refused, each with its rule and policy version."
+            "\n6. The audit log holds all {calls} calls, {refused} of them refused, each with its rule and policy version."
         );
         Ok(self.output.print(&json!({"act": "audit", "calls": calls, "refused": refused}), text)?)
     }
 
-    async fn agent(&mut self, conversation: &str) -> Result<Agent> {
-        let (user, tenant, agent, roles) =
-            ("customer-17".into(), "acme".into(), "support-bot".into(), vec!["support".into()]);
+    async fn agent(&mut self, user: &str, conversation: &str) -> Result<Agent> {
+        let (user, tenant, agent, roles) = (user.into(), "acme".into(), "support-bot".into(), vec!["support".into()]);
         let request =
             MintTokenRequest { user, tenant, agent, roles, conversation: conversation.into(), ..Default::default() };
         Agent::connect(&self.mcp, Some(&self.admin.mint_token(request).await?.into_inner().token)).await

@@ -18,6 +18,8 @@ tools:
     params:
       amount: {type: number, exclusiveMinimum: 0, maximum: 500}
     max_calls_per_conversation: 3
+    idempotency: {key: [order_id]}
+    approval: {when: args.amount > 200, by: finance}
 
 rules:
   - name: support-staff
@@ -29,3 +31,6 @@ limits:
 conversation:
   max_calls: 30
   max_refusals: 10
+
+approvals:
+  hold: 300ms

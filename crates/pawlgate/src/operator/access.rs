@@ -116,6 +116,6 @@ pub(crate) async fn keys(args: KeysArgs, output: Output) -> Result<ExitCode> {
     super::reach::print(rotated.reach, json!({"version": rotated.issuer_version}), &headline, output)
 }
 
-fn row(Operator { name, roles, groups, tenants, expires_at_us, added_by }: Operator) -> Value {
+fn row(Operator { name, roles, groups, tenants, expires_at_us, added_by, .. }: Operator) -> Value {
     json!({"name": name, "roles": roles, "groups": groups, "tenants": tenants, "expires": some_time(expires_at_us), "added_by": some(added_by)})
 }

@@ -112,6 +112,8 @@ struct Line<'a> {
     message: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     repeats: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    approval_id: Option<String>,
     alerts: &'a [String],
     outcome: Option<Ended<'a>>,
     mode: &'a str,
@@ -154,6 +156,7 @@ impl<'a> Line<'a> {
             code: some(&decision.code),
             rule: &decision.rule,
             message: some(&decision.message),
+            approval_id: crate::output::some(decision.approval_id.clone()),
             repeats: (decision.repeats > 0).then_some(decision.repeats),
             alerts: &decision.alerts,
             outcome: call.outcome.as_ref().map(ended),

@@ -1,6 +1,7 @@
 //! The commands that talk to a control plane.
 
 pub(crate) mod access;
+pub(crate) mod approvals;
 pub(crate) mod audit;
 pub(crate) mod breakers;
 pub(crate) mod cluster;

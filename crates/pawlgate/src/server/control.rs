@@ -56,6 +56,9 @@ pub(crate) struct Plane {
     /// An enforcer that has been away for this long is forgotten, and must join again
     #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = cli::duration)]
     forget_nodes_after: Duration,
+    /// Where people reach the control plane, for links in notifications [default: this node's URL]
+    #[arg(long, value_name = "URL")]
+    public_url: Option<url::Url>,
     /// Replace the Raft log by a snapshot after this many entries
     #[arg(long, default_value_t = 1000, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000))]
     snapshot_every: u64,
@@ -136,6 +139,7 @@ impl Node {
             spool_bytes: shared.max_spool_size as u64,
             forget_nodes_after: plane.forget_nodes_after,
             snapshot_every: plane.snapshot_every,
+            public_url: plane.public_url.as_ref().map(ToString::to_string),
         };
         let oidc = plane.oidc.settings(&roots)?;
         let dial = Box::new(move |url: &str| Ok(Roots::endpoint(&roots, url)?.connect_lazy()));

@@ -53,6 +53,9 @@ pub(crate) struct Doors {
     /// The largest answer of an upstream
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
     max_result_size: usize,
+    /// The most calls in progress, waiting ones too; one user gets half at most
+    #[arg(long, default_value_t = 10_000, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), help_heading = "Limits")]
+    max_calls: u32,
     /// The deepest nesting of JSON
     #[arg(long, default_value_t = 64, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=120), help_heading = "Limits")]
     max_json_depth: u8,
@@ -118,6 +121,7 @@ impl Node {
             max_request_bytes: doors.max_request_size,
             max_result_bytes: doors.max_result_size,
             max_json_depth: doors.max_json_depth.into(),
+            max_calls: doors.max_calls as usize,
             spool_bytes: shared.max_spool_size as u64,
         })
         .await?;
@@ -129,7 +133,9 @@ impl Node {
 
     /// Calls first, so that their outcomes are among the records that are handed over.
     pub(super) async fn stop(self) {
+        let deadline = tokio::time::Instant::now() + self.grace;
         self.serving.stop(self.grace).await;
+        tokio::time::timeout_at(deadline, self.enforcer.idle()).await.ok();
         self.enforcer.drain().await;
         self.link.abort();
     }

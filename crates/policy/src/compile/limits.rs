@@ -1,11 +1,13 @@
+use std::time::Duration;
+
 use foldhash::HashSet;
 
 use super::selectors::{Selected, Selecting};
 use crate::{
-    Diagnostics, Limit, Scope, Window,
+    Diagnostics, Limit, OnExceed, Queue, Scope, Window,
     condition::Type,
     document::{self, Amount, Named},
-    limit::{Kind, MAX_CALLS, MAX_SUM, Rate, Setting},
+    limit::{Kind, MAX_CALLS, MAX_PRIORITY, MAX_SUM, Rate, Setting},
     located::{At, Place},
 };
 
@@ -39,9 +41,7 @@ pub(super) fn compile(
         limits.push((limit, selected));
     }
     // Of several refusals the first is reported: one with consequences goes first, and a spent quota says more than a moment's rate.
-    limits.sort_by_key(|(limit, _)| {
-        (limit.on_exceed == crate::OnExceed::Refuse, matches!(limit.kind, Kind::Rate { .. }))
-    });
+    limits.sort_by_key(|(limit, _)| (limit.on_exceed == OnExceed::Refuse, matches!(limit.kind, Kind::Rate { .. })));
     limits
 }
 
@@ -68,19 +68,23 @@ struct Compiler<'a> {
 impl Compiler<'_> {
     fn kind(&mut self) -> Option<Kind> {
         let limit = self.limit;
-        match (limit.rate.get(), limit.calls.get(), limit.sum.get()) {
-            (Some(rate), None, None) => {
+        if let Some(place) = limit.queue.place().filter(|_| limit.concurrent.get().is_none()) {
+            self.faults.add(place, "a `queue` is for a limit with `concurrent`");
+        }
+        match (limit.rate.get(), limit.calls.get(), limit.sum.get(), limit.concurrent.get()) {
+            (None, None, None, Some(max)) => self.concurrent(max),
+            (Some(rate), None, None, None) => {
                 let places = [limit.max.place(), limit.window.place(), limit.period.place(), limit.warn_at.place()];
                 self.forbid(&places, "rate");
                 let burst = limit.burst.get().and_then(|burst| self.count(burst));
                 Some(Kind::Rate { rate: self.rate(rate)?, burst })
             }
-            (None, Some(calls), None) => {
+            (None, Some(calls), None, None) => {
                 self.forbid(&[limit.max.place(), limit.burst.place()], "calls");
                 let (window, max) = self.window().zip(self.count(calls))?;
                 Some(Kind::Calls { window, max })
             }
-            (None, None, Some(sum)) => {
+            (None, None, Some(sum), None) => {
                 self.forbid(&[limit.burst.place()], "sum");
                 let of = self.selecting.expression(sum, sum.place, Type::Number, self.selected, self.faults);
                 let max =
@@ -90,8 +94,27 @@ impl Compiler<'_> {
                 });
                 Some(Kind::Sum { window: self.window()?, of: of?, max: max? })
             }
-            _ => self.faults.ok(self.place, Err("a limit has exactly one of `rate`, `calls` and `sum`".into())),
+            _ => self
+                .faults
+                .ok(self.place, Err("a limit has exactly one of `rate`, `calls`, `sum` and `concurrent`".into())),
         }
+    }
+
+    fn concurrent(&mut self, max: &At<Amount>) -> Option<Kind> {
+        let document::Limit { max: sum_max, burst, window, period, warn_at, on_exceed, queue, .. } = self.limit;
+        self.forbid(&[sum_max.place(), burst.place(), window.place(), period.place(), warn_at.place()], "concurrent");
+        if *on_exceed != OnExceed::Refuse {
+            self.faults
+                .add(self.place, "past `concurrent`, a call waits in the `queue` or is refused; remove `on_exceed`");
+        }
+        let priority = queue.get().and_then(|queue| queue.priority.get()).and_then(|priority| {
+            self.amount(priority, |priority| (0.0..=MAX_PRIORITY).contains(&priority), "a number from 0 to 1000")
+        });
+        let queue = queue.get().map(|queue| Queue {
+            size: queue.size.value().unwrap_or(1000),
+            wait: super::duration_or(&queue.wait, Duration::from_secs(5), self.faults),
+        });
+        Some(Kind::Concurrent { max: self.count(max)?, queue: queue.unwrap_or_default(), priority })
     }
 
     fn forbid(&mut self, places: &[Option<Place>], kind: &str) {

@@ -1,5 +1,6 @@
 //! From text to a [`Policy`]. Every part goes on after a fault, so that one run reports them all.
 
+mod approvals;
 mod arguments;
 mod breaker;
 mod conversation;
@@ -18,7 +19,7 @@ use crate::{
     Catalog, DEFAULT_NAME, Diagnostics, Policy,
     diagnostic::unknown,
     document::Document,
-    located::{At, Place},
+    located::{At, Maybe, Place},
 };
 
 /// The CEL parser recurses deeply before it gives up on a pathological expression.
@@ -50,6 +51,8 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
     let selecting = selectors::Selecting::new(&tools, &known);
     let rules = selectors::rules(&document.rules, &selecting, faults);
     let limits = limits::compile(&document.limits, &selecting, faults);
+    let asks = approvals::asks(document, &selecting, faults);
+    let approvals = approvals::settings(&document.approvals, faults);
     if !faults.0.is_empty() {
         faults.0.sort_by_key(|fault| (fault.line, fault.column));
         faults.0.dedup();
@@ -58,8 +61,9 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
 
     let (rules, limits) =
         (tools.index_by_tool(rules, |tool| &mut tool.rules), tools.index_by_tool(limits, |tool| &mut tool.limits));
+    let asks = tools.index_by_tool(asks, |tool| &mut tool.asks);
     let name = document.name.value().unwrap_or_else(|| DEFAULT_NAME.into());
-    Ok(Policy { name, mode: document.mode, identity, upstreams, conversation, tools, rules, limits })
+    Ok(Policy { name, mode: document.mode, identity, upstreams, conversation, approvals, tools, rules, asks, limits })
 }
 
 fn parse(source: &str) -> Result<Document, Diagnostics> {
@@ -109,6 +113,10 @@ pub(crate) fn duration(text: &str) -> Result<Duration, String> {
         Some(_) => Err(format!("`{text}` must lie between a millisecond and ten years")),
         None => Err(format!("`{text}` is not a duration; write one such as `250ms`, `3s`, `1h30m` or `90d`")),
     }
+}
+
+fn duration_or(written: &Maybe<String>, usual: Duration, faults: &mut Diagnostics) -> Duration {
+    written.get().and_then(|text| faults.ok(text.place, duration(text))).unwrap_or(usual)
 }
 
 /// For names that end up in URLs, tokens and file names.

@@ -29,11 +29,12 @@ pub(super) fn rules(
         if let Some(name) = rule.name.get().filter(|name| !names.insert(name.as_str())) {
             faults.add(name.place, format!("there is already a rule named `{}`", name.value));
         }
-        let (allows, selector) = match (rule.allow.get(), rule.deny.get()) {
-            (Some(allow), None) => (true, allow),
-            (None, Some(deny)) => (false, deny),
+        let (allows, selector) = match (rule.allow.get(), rule.deny.get(), rule.approve.get()) {
+            (Some(allow), None, None) => (true, allow),
+            (None, Some(deny), None) => (false, deny),
+            (None, None, Some(_)) => continue,
             _ => {
-                faults.add(rule.place, "a rule has either `allow` or `deny`");
+                faults.add(rule.place, "a rule has exactly one of `allow`, `deny` and `approve`");
                 continue;
             }
         };

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEP_KEYS: Duration = Duration::from_secs(24 * 3600);
+const MAX_RETRIES: u32 = 10;
 const IN_AGENT_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) fn compile(document: &Document, faults: &mut Diagnostics) -> Tools {
@@ -53,8 +55,23 @@ fn compile_one(
         .value()
         .map(|max| (max, "conversation.max_calls_per_tool".into())));
     let usual_timeout = if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
-    let timeout =
-        written.timeout.get().and_then(|text| faults.ok(text.place, super::duration(text))).unwrap_or(usual_timeout);
+    let timeout = super::duration_or(&written.timeout, usual_timeout, faults);
+    for place in [written.retries.place(), written.fallback.place()].into_iter().flatten() {
+        if written.upstream.get().is_none() {
+            faults.add(place, "this is for a tool that has an `upstream`");
+        }
+    }
+    if let Some(retries) = written.retries.get().filter(|retries| retries.value > MAX_RETRIES) {
+        faults.add(retries.place, format!("`retries` is at most {MAX_RETRIES}"));
+    }
+    if let Some(place) = written.idempotency.place().filter(|_| !written.effect.writes()) {
+        faults.add(place, "`idempotency` is for a tool whose `effect` is `write` or `irreversible`");
+    }
+    let idempotency = written.idempotency.get();
+    let key = idempotency.and_then(|idempotency| idempotency.key.get());
+    if let Some(key) = key.filter(|key| key.is_empty()) {
+        faults.add(key.place, "name the arguments that make the key, such as `[order_id]`");
+    }
     let names = |names: &[At<String>]| names.iter().map(|name| name.value.clone()).collect::<Vec<_>>();
     let set_args = written.set_args.iter().filter_map(|(name, value)| {
         Some((name.value.clone(), faults.ok(value.place, ValueTemplate::parse(value, &mut |_| {}))?))
@@ -67,6 +84,12 @@ fn compile_one(
         upstream: written.upstream.value(),
         timeout,
         breaker: super::breaker::compile(&written.breaker, breaker.for_timeout(timeout), faults),
+        retries: written.retries.value().unwrap_or(2),
+        fallback: written.fallback.value(),
+        idempotency_key: key.map(|key| names(key)).unwrap_or_default(),
+        keep_keys: idempotency.map_or(KEEP_KEYS, |it| super::duration_or(&it.keep, KEEP_KEYS, faults)),
+        runs_on_approval: written.approval.get().and_then(|it| it.0.as_ref()?.dispatch.get()).is_some(),
+        asks: Vec::new(),
         poll: written.poll,
         max_calls: cap.map(|(max, setting)| (max.into(), setting)),
         max_depth: max_depth.map(|depth| depth.value as usize),
@@ -93,6 +116,8 @@ pub(super) fn check_arguments(document: &Document, tools: &Tools, known: &Known,
     for (index, (written, tool)) in document.tools.values().zip(&tools.list).enumerate() {
         let mut check = |place, argument: &str, index| faults.check(place, known.check(argument, &[index]));
         written.params.keys().for_each(|name| check(name.place, name, index));
+        let key = written.idempotency.get().and_then(|idempotency| idempotency.key.get());
+        key.iter().flat_map(|key| key.iter()).for_each(|name| check(name.place, name, index));
         for (resource, place) in tool.resource.iter().zip(written.resource.place()) {
             resource.template.arguments().for_each(|argument| check(place, argument, index));
         }
@@ -101,6 +126,12 @@ pub(super) fn check_arguments(document: &Document, tools: &Tools, known: &Known,
                 template.arguments().for_each(|argument| check(value.place, argument, index))
             })
             .ok();
+        }
+        if let Some(fallback) = written.fallback.get()
+            && let Some(other) = faults.ok(fallback.place, tools.one(fallback)).and_then(|index| tools.list.get(index))
+            && (other.effect != crate::Effect::Read || other.upstream.is_none() || fallback.value == tool.name)
+        {
+            faults.add(fallback.place, "a `fallback` is another tool, with `effect: read` and an `upstream`");
         }
         for requirement in &written.requires {
             let required = faults.ok(requirement.place, tools.one(&requirement.0.tool));

@@ -4,12 +4,13 @@ use url::Url;
 use crate::{Diagnostics, SecretText, Upstream, document, document::Named};
 
 /// Headers that the transport depends on.
-const RESERVED: [&str; 7] = [
+const RESERVED: [&str; 8] = [
     "accept",
     "accept-encoding",
     "connection",
     "content-length",
     "content-type",
+    "idempotency-key",
     "pawlgate-caller",
     "transfer-encoding",
 ];
@@ -31,7 +32,7 @@ pub(super) fn compile(written: &Named<document::Upstream>, faults: &mut Diagnost
     upstreams
 }
 
-fn url(text: &str) -> Result<SecretText, String> {
+pub(super) fn url(text: &str) -> Result<SecretText, String> {
     let url = SecretText::parse(text)?;
     if url.depends_on_caller() {
         return Err("an upstream's URL is the same for all callers; put a caller's secret in a header".into());

@@ -59,7 +59,7 @@ fn misspelt_names_point_at_their_line_and_the_nearest_name() {
         ),
         (
             "- allow: {}\n- {}\n- deny: {tools: [x]}",
-            "6:3: a rule has either `allow` or `deny`\n7:18: no tool named `x`",
+            "6:3: a rule has exactly one of `allow`, `deny` and `approve`\n7:18: no tool named `x`",
         ),
     ];
     assert_faults(&cases, |rule| format!("rules:\n{rule}"));
@@ -88,7 +88,7 @@ fn rules_that_cannot_work_are_refused() {
         ("- allow: {when: caller.user.matches(args.id)}", "must be a literal"),
         ("- {name: a, allow: {}}\n- {name: a, deny: {}}", "already a rule named `a`"),
         ("- deny: {roles: ['{caller.tenant}-banned']}", "only `resources` are templates"),
-        ("- approve: {}", "no key named `approve`"),
+        ("- approve: {by: ''}", "`by` names a group"),
         (&deep, "is not valid CEL"),
     ];
     assert_faults(&cases, |rule| format!("rules:\n{rule}"));

@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 
+use api::KeptResult;
 use bytes::Bytes;
 use content::json::{self, Object};
 use engine::{Dispatch, Failure, Reach, Status, Target};
@@ -13,7 +14,7 @@ use super::{Answer, Era, rejected, wire};
 use crate::Upstreams;
 
 /// A client's JSON-RPC request, one level at a time.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Request<'a> {
     pub envelope: Object<'a>,
     pub params: Object<'a>,
@@ -38,20 +39,45 @@ pub struct Reply {
     /// The result or error object within it, as it came.
     pub payload: Bytes,
     pub is_error: bool,
+    /// `result` or `error`.
+    pub member: &'static str,
 }
 
 impl Dispatch for ToolCall<'_> {
     type Reply = Reply;
 
-    async fn send(self, target: Target<'_>) -> Result<(Reply, Status), Failure> {
+    async fn send(&self, target: Target<'_>) -> Result<(Reply, Status), Failure> {
         let server = self.upstreams.get(target.upstream).ok_or_else(|| rejected("the policy has no such upstream"))?;
         let build = |era, id: Option<&str>, headers: &mut HeaderMap| {
             if era == Era::Modern {
                 self.set_headers(&target, headers);
             }
+            headers.extend(target.idempotency_key.and_then(|key| Some((wire::IDEMPOTENCY_KEY, key.try_into().ok()?))));
             self.body(&target, era, id)
         };
         self.reply(&server.request(target.caller, self.notify, build).await?)
+    }
+
+    fn keep(reply: &Reply) -> KeptResult {
+        KeptResult { payload: reply.payload.clone(), is_error: reply.is_error, form: reply.member.into() }
+    }
+
+    fn replay(&self, KeptResult { payload, is_error, form }: KeptResult) -> Reply {
+        let text = String::from_utf8_lossy(&payload);
+        let text = match form.as_str() {
+            "raw" => {
+                serde_json::json!({"content": [{"type": "text", "text": text}], "isError": is_error}).to_string().into()
+            }
+            _ => text,
+        };
+        let member = if form == "error" { "error" } else { "result" };
+        let mut object = Object::parse(&text).unwrap_or_default();
+        if self.request.is_modern && member == "result" && object.get("resultType").is_none() {
+            object.set("resultType", r#""complete""#);
+        }
+        let (id, json) = (self.request.envelope.get("id").unwrap_or("0"), object.text());
+        let (message, payload) = (wire::response(id, member, &json).into(), json.into_owned().into());
+        Reply { status: StatusCode::OK, message, payload, is_error, member }
     }
 }
 
@@ -105,7 +131,9 @@ impl ToolCall<'_> {
     fn reply(&self, answer: &Answer) -> Result<(Reply, Status), Failure> {
         let unusable = |detail: &str| Failure { reach: Reach::Unknown, detail: detail.into() };
         let mut message = answer.message()?;
-        let (payload, status) = match message.borrow("error").filter(|error| error.starts_with('{')) {
+        let error = message.borrow("error").filter(|error| error.starts_with('{'));
+        let member = if error.is_some() { "error" } else { "result" };
+        let (payload, status) = match error {
             Some(error) => (error, Status::Error),
             None => {
                 let payload = message.borrow("result").unwrap_or_default();
@@ -135,6 +163,7 @@ impl ToolCall<'_> {
             },
             payload: answer.body.slice_ref(payload.as_bytes()),
             is_error: status == Status::Error,
+            member,
         };
         Ok((reply, status))
     }

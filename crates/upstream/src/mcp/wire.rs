@@ -18,6 +18,7 @@ pub const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
 pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
 pub const NAME: HeaderName = HeaderName::from_static("mcp-name");
 pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const PARAM_PREFIX: &str = "mcp-param-";
 
 /// Pawlgate as an MCP `Implementation`.

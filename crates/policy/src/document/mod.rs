@@ -10,7 +10,11 @@ use serde::{
 };
 use serde_json::Value;
 
+pub use self::risk::Format;
+pub(crate) use self::risk::{Approval, Approvals, Idempotency, Queue};
 use crate::located::{At, Maybe};
+
+mod risk;
 
 pub(crate) type Named<T> = IndexMap<At<String>, T>;
 pub(crate) type Names = Vec<At<String>>;
@@ -43,6 +47,8 @@ pub(crate) struct Document {
     pub(crate) content: Content,
     #[serde(default)]
     pub(crate) breaker: Breaker,
+    #[serde(default)]
+    pub(crate) approvals: Approvals,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -149,6 +155,16 @@ pub(crate) struct Tool {
     /// Default: `10s` with an upstream, `10m` without.
     #[serde(default)]
     pub(crate) timeout: Maybe<String>,
+    /// More tries within the `timeout`, for a read or for a write that never left. Default: 2.
+    #[serde(default)]
+    pub(crate) retries: Maybe<u32>,
+    /// A read tool to call with the same arguments when this one fails or its breaker is open.
+    #[serde(default)]
+    pub(crate) fallback: Maybe<String>,
+    #[serde(default)]
+    pub(crate) approval: Maybe<Approval>,
+    #[serde(default)]
+    pub(crate) idempotency: Maybe<Idempotency>,
     #[serde(default)]
     pub(crate) content: Content,
     #[serde(default)]
@@ -237,6 +253,8 @@ pub(crate) struct Rule {
     pub(crate) name: Maybe<String>,
     pub(crate) allow: Maybe<Option<Selector>>,
     pub(crate) deny: Maybe<Option<Selector>>,
+    /// A call that is allowed must also wait for a person.
+    pub(crate) approve: Maybe<Option<Approve>>,
 }
 
 /// Serde's `flatten` loses both places and the check for unknown keys, so the selectors' fields are
@@ -291,7 +309,15 @@ with_selectors! {
 }
 
 with_selectors! {
-    /// One of `rate`, `calls` and `sum`, for the calls that the selectors match.
+    /// Matches a call that meets every key given.
+    struct Approve {
+        /// A group of operators, or `self`. Default: any approver or admin.
+        by: Maybe<String>,
+    }
+}
+
+with_selectors! {
+    /// One of `rate`, `calls`, `sum` and `concurrent`, for the calls that the selectors match.
     struct Limit {
         /// What gets a counter of its own. Default: `[]`, one for all.
         per: Vec<Scope>,
@@ -305,6 +331,10 @@ with_selectors! {
         sum: Maybe<String>,
         /// The most that `sum` may reach in a `window` or `period`.
         max: Maybe<Amount>,
+        /// The most calls that may run at once.
+        concurrent: Maybe<Amount>,
+        /// Lets calls wait for a `concurrent` slot. Without it they are refused.
+        queue: Maybe<Queue>,
         /// A sliding window, such as `1m` or `24h`.
         window: Maybe<String>,
         period: Maybe<Period>,

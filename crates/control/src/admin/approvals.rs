@@ -1,0 +1,121 @@
+use std::time::Duration;
+
+use api::*;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::{sync::broadcast::error::RecvError, time::timeout};
+use tonic::Status;
+
+use super::{Session, Streamed, require_short};
+use crate::{
+    approvals::{Request, no_such},
+    cluster::Job,
+    now_us,
+    store::Wanted,
+    store_failed,
+};
+
+const DEFAULT_LISTED: u32 = 1000;
+const MAX_LISTED: u32 = 10_000;
+
+impl Session {
+    pub(super) async fn list_approvals(self, request: ListApprovalsRequest) -> Result<ListApprovalsResponse, Status> {
+        let limit = if request.limit == 0 { DEFAULT_LISTED } else { request.limit.min(MAX_LISTED) };
+        Ok(ListApprovalsResponse { approvals: self.latest(!request.all, limit).await? })
+    }
+
+    pub(super) async fn get_approval(self, request: GetApprovalRequest) -> Result<GetApprovalResponse, Status> {
+        let approval = self.control.request(&request.id).await?.1.approval;
+        if !self.actor.sees(&approval.tenant) {
+            return Err(no_such());
+        }
+        // An approver must not be kept waiting by a node that lags.
+        timeout(Duration::from_millis(500), self.control.everywhere(Job::Flush)).await.ok();
+        let conversation = self.control.store.conversation_of(&approval).await.map_err(store_failed)?;
+        Ok(GetApprovalResponse { approval: Some(approval), conversation })
+    }
+
+    pub(super) async fn decide_approval(
+        self,
+        request: DecideApprovalRequest,
+    ) -> Result<DecideApprovalResponse, Status> {
+        require_short([&request.reason])?;
+        let decided = self.control.amend(&request.id, |held| self.vote(held, &request)).await?;
+        self.control.note_vote(&decided);
+        Ok(DecideApprovalResponse { approval: Some(decided.approval) })
+    }
+
+    pub(super) async fn watch_approvals(
+        self,
+        _: WatchApprovalsRequest,
+    ) -> Result<Streamed<WatchApprovalsResponse>, Status> {
+        let news = self.control.approvals.news.subscribe();
+        let pending = stream::iter(self.latest(true, MAX_LISTED).await?.into_iter().map(Ok));
+        // It ends, so that the operator's token is checked again.
+        let ends = tokio::time::sleep(Duration::from_secs(600));
+        let changes = stream::try_unfold((self, news), |(session, mut news)| async move {
+            loop {
+                let approval = match news.recv().await {
+                    Ok(id) => session.control.request(&id).await?.1.summary(),
+                    Err(RecvError::Lagged(_)) => {
+                        return Err(Status::aborted("the watch has fallen behind; start it again"));
+                    }
+                    Err(RecvError::Closed) => return Ok(None),
+                };
+                if session.actor.sees(&approval.tenant) {
+                    return Ok(Some((approval, (session, news))));
+                }
+            }
+        });
+        Ok(pending
+            .chain(changes.take_until(ends))
+            .map_ok(|approval| WatchApprovalsResponse { approval: Some(approval) })
+            .boxed())
+    }
+
+    async fn latest(&self, only_pending: bool, limit: u32) -> Result<Vec<Approval>, Status> {
+        let (all, mut approvals) = ([String::new()], Vec::new());
+        for tenant in if self.actor.is_limited() { self.actor.0.tenants.as_slice() } else { &all } {
+            let found = self.control.requests(Wanted::Latest { tenant, only_pending, limit }).await?;
+            approvals
+                .extend(found.iter().filter(|(_, it)| !only_pending || it.is_pending()).map(|(_, it)| it.summary()));
+        }
+        approvals.sort_by(|a, b| a.id.cmp(&b.id));
+        approvals.drain(..approvals.len().saturating_sub(limit as usize));
+        Ok(approvals)
+    }
+
+    fn vote(&self, request: &mut Request, decision: &DecideApprovalRequest) -> Result<(), Status> {
+        let (Operator { name, roles, groups, issuer, subject, .. }, approval) = (&self.actor.0, &request.approval);
+        let is_own = !subject.is_empty() && (issuer, subject) == (&approval.issuer, &approval.subject);
+        let has = |role: &str| roles.iter().any(|own| own == role);
+        let speaks_for = |who: &str| match who {
+            "self" => is_own,
+            _ => {
+                !is_own
+                    && (has("admin") || has("approver") && (who == "any" || groups.iter().any(|group| group == who)))
+            }
+        };
+        if !self.actor.sees(&approval.tenant) {
+            return Err(no_such());
+        } else if !request.is_pending() {
+            return Err(Status::failed_precondition(format!(
+                "the request is no longer pending: it is {}",
+                approval.state
+            )));
+        } else if !approval.waiting_for.iter().any(|who| speaks_for(who)) {
+            let words = |who: &String| match who.as_str() {
+                "self" => "the user who asked".into(),
+                "any" => "an approver or admin".into(),
+                group => format!("an approver of the group `{group}`, or an admin"),
+            };
+            let wanted = approval.waiting_for.iter().map(words).collect::<Vec<_>>().join("; ");
+            let why =
+                if is_own { "nobody decides their own request".into() } else { format!("`{name}` cannot decide this") };
+            return Err(Status::permission_denied(format!("{why}; it waits for {wanted}")));
+        }
+        let vote =
+            Vote { by: name.clone(), approved: decision.approve, reason: decision.reason.clone(), at_us: now_us() };
+        request.vote(vote, speaks_for);
+        Ok(())
+    }
+}

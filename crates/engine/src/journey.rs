@@ -1,0 +1,173 @@
+//! All that a call may wait for: an earlier try under its key, a person, a slot. After each wait it is
+//! examined afresh, so what it runs under is the policy, the halts and the limits of that moment.
+
+use std::time::Duration;
+
+use api::{KeptResult, consult_request::Request};
+use ledger::{NoSlot, Slot, Wanted};
+use tokio::time::sleep;
+use uuid::Uuid;
+
+use crate::{
+    Code, Declined, Door, Engine, Refusal,
+    admission::{Admission, Admitted, Stop},
+    approval::{Answer, Grant, Need},
+    case::Case,
+    idempotency,
+    load::Share,
+};
+
+const LONGEST_POLL: Duration = Duration::from_millis(100);
+
+/// What one call carries from one wait to the next. Dropping it frees all that it holds.
+pub struct Journey<'a> {
+    pub(crate) id: Uuid,
+    pub(crate) share: Option<Share<'a>>,
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) grant: Option<Grant>,
+    pub(crate) approval_id: Option<String>,
+    pub has_taken_approval: bool,
+    polled_for: Duration,
+}
+
+pub(crate) enum Cleared<T> {
+    Go(T),
+    Repeat(KeptResult),
+    Again,
+}
+
+impl Default for Journey<'_> {
+    fn default() -> Self {
+        let (share, slots, grant, approval_id, has_taken_approval, polled_for) = Default::default();
+        Self { id: Uuid::now_v7(), share, slots, grant, approval_id, has_taken_approval, polled_for }
+    }
+}
+
+impl Journey<'_> {
+    /// For a call that is sent because it has been approved.
+    pub fn approved(id: String, binding: String) -> Self {
+        Self { approval_id: Some(id.clone()), grant: Some(Grant { id, binding }), ..Self::default() }
+    }
+}
+
+impl Engine {
+    /// Stages 4 and 5.
+    pub(crate) async fn clear<'e>(
+        &'e self,
+        case: &Case<'_>,
+        admission: Admission<'_>,
+        journey: &mut Journey<'_>,
+    ) -> Result<Cleared<Admitted<'e>>, Refusal> {
+        if admission.asks.is_empty() && admission.slots.is_empty() && journey.grant.is_none() {
+            match admission.apply(self).await {
+                Ok(admitted) => return Ok(Cleared::Go(admitted)),
+                Err(Stop::Refused(refusal)) => return Err(refusal),
+                Err(_) => {}
+            }
+        }
+        Box::pin(self.clear_with_waits(case, admission, journey)).await
+    }
+
+    async fn clear_with_waits<'e>(
+        &'e self,
+        case: &Case<'_>,
+        mut admission: Admission<'_>,
+        journey: &mut Journey<'_>,
+    ) -> Result<Cleared<Admitted<'e>>, Refusal> {
+        let (stop, is_unsure) = admission.foresee(self, true).await;
+        let (name, need) = (case.call.tool, Need::of(case, admission.tool, &admission.asks, is_unsure));
+        let is_granted = |need: &Need| journey.grant.as_ref().is_some_and(|grant| grant.binding == need.binding);
+        let is_filed = matches!(case.call.door, Door::Approval);
+        let answer = match (stop, need.filter(|need| !is_granted(need))) {
+            (Some(Stop::Refused(refusal)), Some(need))
+                if admission.tool.runs_on_approval && !is_filed && !case.is_observed() =>
+            {
+                need.recall(self, refusal).await?
+            }
+            (Some(Stop::Refused(refusal)), _) => return Err(refusal),
+            (Some(_), _) if case.is_observed() => return Err(idempotency::already_sent(name)),
+            (Some(Stop::Done(claim)), _) => return Ok(Cleared::Repeat(claim.result(self, &case.revision.keys).await?)),
+            (Some(_), _) => {
+                journey.slots.clear();
+                let pause = (journey.polled_for / 4).clamp(LONGEST_POLL / 20, LONGEST_POLL);
+                journey.polled_for += pause;
+                sleep(pause).await;
+                return Ok(Cleared::Again);
+            }
+            (None, Some(_)) if is_filed => {
+                let message = format!(
+                    "`{name}` did not run, because what it needs changed after it was approved; tell the user."
+                );
+                return Err(Refusal::new(Code::ApprovalDenied, "approvals", message));
+            }
+            (None, Some(need)) if case.is_observed() => return Err(need.pending()),
+            (None, Some(need)) => {
+                journey.slots.clear();
+                need.ask(self).await?
+            }
+            (None, None) => return self.admit(case, &admission, journey).await,
+        };
+        Ok(match answer {
+            Answer::Granted(grant) => {
+                (journey.approval_id, journey.grant) = (Some(grant.id.clone()), Some(grant));
+                Cleared::Again
+            }
+            Answer::Sent(id, result) => {
+                journey.approval_id = Some(id);
+                Cleared::Repeat(result)
+            }
+        })
+    }
+
+    /// Takes the slots, then spends, and only then uses the approval up.
+    async fn admit<'e>(
+        &'e self,
+        case: &Case<'_>,
+        admission: &Admission<'_>,
+        journey: &mut Journey<'_>,
+    ) -> Result<Cleared<Admitted<'e>>, Refusal> {
+        for (limit, wanted) in &admission.slots {
+            if journey.slots.iter().all(|slot| slot.key() != wanted.key) {
+                let queue_size = if case.is_observed() { 0 } else { wanted.queue_size };
+                let slot =
+                    self.ledger.slot(Wanted { queue_size, ..*wanted }).await.map_err(|no| no_slot(limit, &no))?;
+                let has_waited = slot.has_waited;
+                journey.slots.push(slot);
+                if has_waited {
+                    return Ok(Cleared::Again);
+                }
+            }
+        }
+        let admitted = match admission.apply(self).await {
+            Ok(admitted) => admitted,
+            Err(Stop::Refused(refusal)) => return Err(refusal),
+            Err(_) => return Ok(Cleared::Again),
+        };
+        if let Some(Grant { id, .. }) = &journey.grant {
+            case.call.attendant.see_through();
+            if let Err(declined) = self.approvals.consult(Request::Take(id.clone())).await {
+                admitted.spent.give_back().await;
+                let is_gone = declined == Declined::Gone;
+                return Err(if is_gone { gone(case.call.tool) } else { Refusal::unavailable("approvals") });
+            }
+            journey.has_taken_approval = true;
+        }
+        Ok(Cleared::Go(admitted))
+    }
+}
+
+fn gone(tool: &str) -> Refusal {
+    let message = format!(
+        "The approval of this call to `{tool}` was used by another try, or has lapsed; do not repeat it, and check its effect."
+    );
+    Refusal::new(Code::IdempotencyConflict, "approvals", message)
+}
+
+fn no_slot(limit: &str, no: &NoSlot) -> Refusal {
+    let message = format!("The call did not run, because all slots of `{limit}` are busy; try again in a moment.");
+    match no {
+        NoSlot::Full => Refusal::new(Code::RateLimited, limit, message).retry_around(2000),
+        NoSlot::TimedOut => Refusal::new(Code::QueueTimeout, limit, message).retry_around(2000),
+        NoSlot::Unavailable => Refusal::unavailable("ledger"),
+    }
+}

@@ -1,0 +1,146 @@
+//! Brings a call to the engine, again after each wait, and to its fallback if it fails.
+
+use std::sync::Arc;
+
+use api::{Conclusion, Filing, KeptResult, consult_request};
+use bytes::Bytes;
+use content::json::{self, Object};
+use engine::{Begun, Call, Code, Declined, Dispatch, Door, FiledCall, Journey, Refusal};
+use http::HeaderMap;
+use identity::{STATEMENT_SECONDS, unix_seconds};
+use serde_json::{json, value::RawValue};
+use upstream::mcp::{Reply, Request, ToolCall};
+
+use crate::{Gateway, Live};
+
+/// Whom a call's answer is for.
+#[derive(Clone, Copy)]
+pub struct Client<'a> {
+    pub request: &'a Request<'a>,
+    pub headers: &'a HeaderMap,
+    pub notify: &'a (dyn Fn(Bytes) + Sync),
+}
+
+impl<'a> Client<'a> {
+    fn dispatch(self, live: &'a Live) -> ToolCall<'a> {
+        ToolCall { upstreams: &live.upstreams, request: self.request, headers: self.headers, notify: self.notify }
+    }
+}
+
+impl Gateway {
+    pub async fn call(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>) -> Result<Reply, Refusal> {
+        let refusal = match self.travel(live, call, client, &mut Journey::default()).await {
+            Ok(reply) => return Ok(reply),
+            Err(refusal) => refusal,
+        };
+        // A write that may have taken effect must be reported as that.
+        let has_failed = |tool: &&policy::Tool| match refusal.code {
+            Code::UpstreamFailed => refusal.retryable || !tool.effect.writes(),
+            code => code == Code::BreakerOpen,
+        };
+        match live.revision.policy.tool(call.tool).filter(has_failed).and_then(|tool| tool.fallback.as_deref()) {
+            Some(fallback) => Box::pin(self.fall_back(live, call, client, fallback)).await.ok_or(refusal),
+            None => Err(refusal),
+        }
+    }
+
+    /// Also gives the revision that decided.
+    pub async fn begin(&self, mut live: Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
+        let mut journey = Journey::default();
+        loop {
+            match self.engine.begin(&live.revision, call, &mut journey).await? {
+                Some(begun) => return Ok((begun, live)),
+                None => live = self.latest()?,
+            }
+        }
+    }
+
+    /// Sends a call that was filed under `dispatch: on_approval`. However many nodes are told to, one takes the approval.
+    pub async fn send_approved(&self, filing: Filing) {
+        let (Some(live), Ok(mut filed)) = (self.active.live(), serde_json::from_str::<FiledCall>(&filing.call)) else {
+            return;
+        };
+        // The approval stands in for a token that has run out meanwhile.
+        filed.caller.expires = filed.caller.expires.max(unix_seconds() + STATEMENT_SECONDS);
+        let FiledCall { caller, address, conversation, tool, arguments, idempotency_key } = &filed;
+        let (conversation, idempotency_key) = (conversation.as_deref(), idempotency_key.as_deref());
+        let call = Call {
+            caller,
+            address,
+            door: Door::Approval,
+            conversation,
+            tool,
+            arguments,
+            idempotency_key,
+            reason: "",
+            attendant: &(),
+        };
+        let id = filing.approval.map(|approval| approval.id).unwrap_or_default();
+        let (live, mut journey) =
+            (self.active.with_tools(live, caller, Some(tool)).await, Journey::approved(id.clone(), filing.binding));
+        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
+        let ended = self.travel(&live, &call, client, &mut journey).await;
+        let mut conclusion = Conclusion { id, has_taken: journey.has_taken_approval, ..Conclusion::default() };
+        match ended {
+            // It stays approved, and is tried again until it expires.
+            Err(refusal) if refusal.retryable && !conclusion.has_taken => return,
+            Err(refusal) => {
+                conclusion.outcome = refusal.code.name().into();
+                conclusion.refusal =
+                    serde_json::to_string(&Refusal { retryable: false, ..refusal }).unwrap_or_default();
+            }
+            Ok(reply) => {
+                conclusion.outcome = if reply.is_error { "error" } else { "ok" }.into();
+                conclusion.result = Some(engine::bounded(ToolCall::keep(&reply)));
+            }
+        }
+        for _ in 0..600 {
+            let told = self.engine.approvals().consult(consult_request::Request::Conclude(conclusion.clone())).await;
+            if !matches!(told, Err(Declined::Unavailable)) {
+                break;
+            }
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn travel<'e>(
+        &'e self,
+        live: &Arc<Live>,
+        call: &Call<'_>,
+        client: Client<'_>,
+        journey: &mut Journey<'e>,
+    ) -> Result<Reply, Refusal> {
+        let mut latest = None;
+        loop {
+            let live = latest.as_ref().unwrap_or(live);
+            let replied = self.engine.call(&live.revision, call, journey, &client.dispatch(live)).await?;
+            match replied {
+                Some(reply) => return Ok(reply),
+                None => latest = Some(self.latest()?),
+            }
+        }
+    }
+
+    /// The model is told whose answer it gets, or it could take a read for its write.
+    async fn fall_back(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>, tool: &str) -> Option<Reply> {
+        let (live, client) = (
+            self.active.with_tools(Arc::clone(live), call.caller, Some(tool)).await,
+            Client { headers: &HeaderMap::new(), ..client },
+        );
+        let reply = self.travel(&live, &Call { tool, ..*call }, client, &mut Journey::default()).await.ok()?;
+        let mut result = Object::parse(str::from_utf8(&reply.payload).ok()?).ok().filter(|_| !reply.is_error)?;
+        let note = json!({"type": "text", "text": format!("`{}` is unavailable; this is the answer of `{tool}` in its place.", call.tool)}).to_string();
+        let content: Vec<&RawValue> = serde_json::from_str(result.borrow("content")?).ok()?;
+        let content: Vec<_> = std::iter::once(note.as_str()).chain(content.into_iter().map(RawValue::get)).collect();
+        let mut meta = Object::parse(result.borrow("_meta").unwrap_or("{}")).unwrap_or_default();
+        meta.set("pawlgate/fallback", json::quote(tool));
+        result.set("content", format!("[{}]", content.join(",")));
+        result.set("_meta", meta.text());
+        let kept = KeptResult { payload: result.text().into_owned().into(), is_error: false, form: "result".into() };
+        Some(client.dispatch(&live).replay(kept))
+    }
+
+    fn latest(&self) -> Result<Arc<Live>, Refusal> {
+        self.active.live().ok_or_else(|| Refusal::unavailable("policy"))
+    }
+}

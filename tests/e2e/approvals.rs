@@ -78,8 +78,9 @@ async fn a_held_call_gets_progress_and_is_checked_again_when_it_is_released() {
     assert!(events.contains("notifications/progress") && events.contains("done"), "{events}");
     assert_eq!(pawlgate.json(&["approvals", "show", &id])["votes"][0]["reason"], "fine");
 
-    let held = call_later(&ann, json!({"amount": 102}));
-    let id = the_pending(pawlgate).await;
+    let held = call_later(&ann, json!({"amount": 101}));
+    let (first, id) = (id, the_pending(pawlgate).await);
+    assert_eq!(pawlgate.column(&["approvals", "list"], "repeats"), json!([first]));
     pawlgate.run(&["halt", "--tool", "refund"]).unwrap();
     pawlgate.run(&["approvals", "approve", &id]).unwrap();
     assert_eq!((held.await.unwrap().as_str(), upstream.calls().len()), ("halted", 2));

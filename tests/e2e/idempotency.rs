@@ -92,15 +92,16 @@ async fn a_write_whose_reply_was_lost_is_sent_again_only_with_approval() {
     for (pawlgate, ann) in
         [(&cluster.pawlgate, agents(&cluster, "ann").remove(0)), (&solo.pawlgate, solo.agent("ann", ""))]
     {
-        for key in ["k", ""] {
+        for (key, retry_key) in [("k", "k"), ("", ""), ("a", ""), ("", "b"), ("c", "d")] {
             let (before, arguments) = (upstream.calls().len(), json!({"act": "wait"}));
+            let ann = ann.in_conversation(&format!("{key} to {retry_key}."));
             assert_eq!(keyed(&ann, "hasty", key, arguments.clone()).await, "outcome_unknown");
-            assert_eq!(keyed(&ann, "hasty", key, arguments.clone()).await, "approval_pending");
+            assert_eq!(keyed(&ann, "hasty", retry_key, arguments.clone()).await, "approval_pending");
             let request = &pawlgate.json(&["approvals", "list"])[0];
             assert_contains(&request["why"].to_string(), "may have taken effect");
             assert_eq!(upstream.calls().len(), before + 1);
             pawlgate.run(&["approvals", "approve", request["id"].as_str().unwrap()]).unwrap();
-            keyed(&ann, "hasty", key, arguments).await;
+            keyed(&ann, "hasty", retry_key, arguments).await;
             assert_eq!(upstream.calls().len(), before + 2);
         }
     }

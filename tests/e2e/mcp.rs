@@ -205,6 +205,7 @@ rules: [allow: {}]";
         ("read", "crash", "upstream_failed", true, "HTTP 500"),
         ("read", "wait", "upstream_failed", true, "no answer within 2s"),
         ("write", "crash", "upstream_failed", false, "HTTP 500"),
+        ("write", "internal", "upstream_failed", false, "db.internal"),
         ("write", "reject", "upstream_failed", false, "HTTP 400"),
         ("write", "wait", "outcome_unknown", false, "no answer within 2s"),
         ("write", "huge", "outcome_unknown", false, "--max-result-size"),
@@ -217,7 +218,7 @@ rules: [allow: {}]";
     assert_eq!(upstream.calls().len(), cases.len());
     let records = solo.pawlgate.export();
     let statuses: Vec<_> = records.iter().map(|record| &record["outcome"]["status"]).collect();
-    assert_eq!(statuses, ["failed", "failed", "unknown", "failed", "unknown", "unknown"]);
+    assert_eq!(statuses, ["failed", "failed", "unknown", "unknown", "failed", "unknown", "unknown"]);
     for (record, (.., detail)) in records.iter().zip(cases) {
         assert_contains(record["outcome"]["detail"].as_str().unwrap(), detail);
     }

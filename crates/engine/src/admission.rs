@@ -76,7 +76,6 @@ impl<'a> Admission<'a> {
         let (policy, name) = (&*case.revision.policy, case.call.tool);
         let turn = turn(case, tool);
         let (claim, claiming) = turn.unless.map_or(Ok(None), |call| Claim::plan(case, tool, call))?.unzip();
-        let turn = Turn { unless: turn.unless.filter(|_| claim.is_none()), ..turn };
         let provides = policy.conversation.required.get(name).into_iter().flatten();
         let settlement = Settlement {
             conversation: case.conversation.key,
@@ -88,7 +87,7 @@ impl<'a> Admission<'a> {
             max_failures: (!tool.poll).then_some(policy.conversation.failures),
             passage,
             claim,
-            keyless_write: turn.unless,
+            write: turn.unless,
         };
         let (mut ops, mut limits, mut slots) = (Vec::with_capacity(4), Vec::new(), Vec::new());
         ops.extend(claiming);

@@ -99,6 +99,14 @@ impl<'a> Need<'a> {
         Refusal::new(Code::ApprovalPending, self.rule(), message).retry_after(5000)
     }
 
+    fn pending_again(&self) -> Refusal {
+        let message = format!(
+            "This very call to `{}` was approved and sent before, and a second one waits for a new approval; tell the user, and repeat it only if it is wanted again.",
+            self.case.call.tool
+        );
+        Refusal { message, ..self.pending() }
+    }
+
     /// Files the request or joins it, and holds the call.
     pub(crate) async fn ask(&self, engine: &Engine) -> Result<Answer, Refusal> {
         match engine.approvals.consult(Request::File(self.filing()?)).await {
@@ -141,7 +149,8 @@ impl<'a> Need<'a> {
             }
             let (waited, left) = (began.elapsed().as_secs(), hold.saturating_sub(began.elapsed()));
             if left.is_zero() {
-                return Err(with_id(self.pending()));
+                let is_repeat = !self.is_unsure && filing.approval.is_some_and(|approval| !approval.repeats.is_empty());
+                return Err(with_id(if is_repeat { self.pending_again() } else { self.pending() }));
             }
             if told.replace(waited) != Some(waited) {
                 attendant.waiting(waited);

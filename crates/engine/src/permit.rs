@@ -51,8 +51,8 @@ pub(crate) struct Settlement {
     pub(crate) max_failures: Option<u64>,
     pub(crate) passage: Passage,
     pub(crate) claim: Option<Claim>,
-    /// The fact to keep if its outcome is unknown.
-    pub(crate) keyless_write: Option<Digest>,
+    /// The fact to keep if its outcome is unknown, whatever key it or its retry may have.
+    pub(crate) write: Option<Digest>,
 }
 
 /// All that is needed to end a call. Sealed, it is the permit of the gRPC service.
@@ -173,7 +173,7 @@ impl<'a> Permit<'a> {
 
     /// It did not. An upstream that turns a request away is still up, so that counts as the tool's own error would.
     pub(crate) async fn fail(self, status: Status, reach: Reach, detail: &str) {
-        if let Some(Settlement { conversation, keyless_write: Some(write), .. }) = self.ticket.settlement
+        if let Some(Settlement { conversation, write: Some(write), .. }) = self.ticket.settlement
             && reach == Reach::Unknown
         {
             // Under no tool's name, since it must end no run of failures.

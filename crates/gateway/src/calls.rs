@@ -84,10 +84,15 @@ impl Gateway {
         match ended {
             // It stays approved, and is tried again until it expires.
             Err(refusal) if refusal.retryable && !conclusion.has_taken => return,
-            Err(refusal) => {
+            Err(mut refusal) => {
+                if std::mem::take(&mut refusal.retryable) {
+                    refusal.message = format!(
+                        "`{tool}` was approved, but failed to run, and its approval is used up; tell the user."
+                    );
+                    refusal.retry_after_ms = None;
+                }
                 conclusion.outcome = refusal.code.name().into();
-                conclusion.refusal =
-                    serde_json::to_string(&Refusal { retryable: false, ..refusal }).unwrap_or_default();
+                conclusion.refusal = serde_json::to_string(&refusal).unwrap_or_default();
             }
             Ok(reply) => {
                 conclusion.outcome = if reply.is_error { "error" } else { "ok" }.into();

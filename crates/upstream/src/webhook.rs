@@ -147,5 +147,10 @@ fn inert(text: &str) -> String {
         (char, _) if char.is_control() => ' ',
         (char, _) => char,
     });
-    swapped.take(LONGEST_QUOTE).chain(text.chars().nth(LONGEST_QUOTE).map(|_| '…')).collect()
+    let cut = if text.chars().nth(LONGEST_QUOTE).is_some() {
+        "… (cut: read the whole request before you decide)"
+    } else {
+        ""
+    };
+    swapped.take(LONGEST_QUOTE).chain(cut.chars()).collect()
 }

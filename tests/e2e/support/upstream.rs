@@ -109,6 +109,9 @@ impl Upstream {
             "error" => self.respond(result(true)),
             "rpc_error" => self
                 .respond(json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32000, "message": "no"}}).to_string()),
+            "internal" => self.respond(
+                json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32603, "message": "at db.internal"}}).to_string(),
+            ),
             "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
             "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),

@@ -199,7 +199,11 @@ impl Control {
                 ..request.approval
             };
             if let Some((row, _)) = earlier.as_ref().filter(|(row, _)| row.state == "used") {
-                request.approval.why.insert(0, format!("This very call has run before, under the approval {}", row.id));
+                request
+                    .approval
+                    .why
+                    .insert(0, format!("This very call was sent before, under the approval {}", row.id));
+                request.approval.repeats.clone_from(&row.id);
             }
             let generation = earlier.map_or(0, |(row, _)| row.generation + 1);
             let row = self.row(ApprovalRow { id: id.clone(), generation, ..ApprovalRow::default() }, &request)?;

@@ -41,7 +41,7 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
     let (approve, Decision { id, reason }) = match command.unwrap_or(Command::List { all: false }) {
         Command::List { all } => {
             let approvals = client.list_approvals(ListApprovalsRequest { all, limit: 0 }).await?.into_inner().approvals;
-            let columns = ["id", "state", "tool", "tenant", "user", "waiting_for", "at", "arguments"];
+            let columns = ["id", "state", "tool", "tenant", "user", "waiting_for", "at", "repeats", "arguments"];
             return Ok(output.table(approvals.iter().map(row).collect(), &columns, "No call waits for approval.")?);
         }
         Command::Show { id } => {
@@ -84,7 +84,7 @@ fn row(it: &Approval) -> Value {
         "tenant": it.tenant, "user": it.user, "agent": some(&it.agent), "conversation": some(&it.conversation),
         "reason": some(&it.reason), "rule": it.rule, "why": it.why, "waiting_for": it.waiting_for,
         "votes": Value::from_iter(votes), "at": some_time(it.at_us), "expires": some_time(it.expires_at_us),
-        "dispatch_on_approval": it.dispatch_on_approval, "outcome": some(&it.outcome),
+        "dispatch_on_approval": it.dispatch_on_approval, "outcome": some(&it.outcome), "repeats": some(&it.repeats),
     })
 }
 

@@ -82,6 +82,11 @@ impl Answer {
         let is_error = |message: &Object| message.get("error").is_some_and(|error| error.starts_with('{'));
         let message = parse(&self.body).filter(|message| is_error(message) || message.get("result").is_some());
         let reach = match (self.status.as_u16(), message) {
+            // JSON-RPC's own 500. What it says is for the record, and not for the model.
+            (200 | 400, Some(message)) if is_error(&message) && self.error_code() == Some(wire::error::INTERNAL) => {
+                let detail = format!("{:.500}", message.get("error").unwrap_or_default());
+                return Err(Failure { reach: Reach::Faulted, detail });
+            }
             (200, Some(message)) => return Ok(message),
             (400, Some(message)) if !self.is_stranger() => return Ok(message),
             (200..300, _) => {

@@ -223,3 +223,14 @@ async fn the_watch_tells_of_each_request_and_decision() {
     solo.pawlgate.run(&["approvals", "deny", next().await["id"].as_str().unwrap()]).unwrap();
     assert_eq!(next().await["state"], "denied");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_held_call_runs_under_the_policy_of_its_release() {
+    let (upstream, policy) = shop("approval: true", PATIENT).await;
+    let cluster = cluster(&policy, 1);
+    let held = call_later(&agents(&cluster, "ann")[0], json!({}));
+    let id = the_pending(&cluster.pawlgate).await;
+    cluster.pawlgate.apply(&policy.replace("allow: {}", "allow: {roles: [lead]}")).unwrap();
+    cluster.pawlgate.run(&["approvals", "approve", &id]).unwrap();
+    assert_eq!((held.await.unwrap().as_str(), upstream.calls().len()), ("not_allowed", 0));
+}

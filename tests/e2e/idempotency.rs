@@ -106,3 +106,17 @@ async fn a_write_whose_reply_was_lost_is_sent_again_only_with_approval() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_and_slots_work_on_a_redis_cluster() {
+    let (upstream, policy) = shop().await;
+    let redis = testbed::RedisCluster::start().unwrap();
+    let policy =
+        format!("{policy}limits: {{one: {{concurrent: 1, queue: {{wait: 50s}}}}, all: {{calls: 100, window: 1h}}}}\n");
+    let solo = Solo::start_with(pawlgate(), &policy, &["--redis", &redis.url]);
+    let ann = solo.agent("ann", "");
+    let calls = (0..12)
+        .map(async |n| ann.in_conversation(&n.to_string()).code_with_retries("refund", json!({"id": n % 3})).await);
+    assert_eq!(join_all(calls).await, ["ok"; 12]);
+    assert_eq!(upstream.calls().len(), 3);
+}

@@ -3,7 +3,7 @@
 //! A [`Step`] is all or nothing. It carries an id, so a retry counts once, and it can be undone. An
 //! undo leaves a tombstone, so a step that arrives after its own undo is void.
 //!
-//! The rules exist twice, in `redis/step.lua` and in `local/`. A seeded test holds them to the same answers.
+//! The rules exist twice, in `redis/lua/` and in `local/`. A seeded test holds them to the same answers.
 
 mod digest;
 mod local;

@@ -1,4 +1,4 @@
-//! Calls `step.lua`.
+//! Calls the script in `lua/`.
 
 use std::sync::LazyLock;
 
@@ -11,7 +11,14 @@ use crate::{
     slots::{LEASE_MS, WAITER_MS},
 };
 
-const SOURCE: &str = include_str!("step.lua");
+const SOURCE: &str = concat!(
+    include_str!("lua/prelude.lua"),
+    include_str!("lua/counters.lua"),
+    include_str!("lua/conversations.lua"),
+    include_str!("lua/claims.lua"),
+    include_str!("lua/slots.lua"),
+    include_str!("lua/run.lua")
+);
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// Runs `steps` in order. On a cluster they must all have one tag.

@@ -120,3 +120,14 @@ async fn keys_and_slots_work_on_a_redis_cluster() {
     assert_eq!(join_all(calls).await, ["ok"; 12]);
     assert_eq!(upstream.calls().len(), 3);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_write_that_became_a_task_keeps_its_key() {
+    let (upstream, policy) = shop().await;
+    let solo = Solo::start(&policy);
+    let ann = solo.agent("ann", "").of_era(Era::Modern);
+    for _ in 0..2 {
+        assert_eq!(ann.call("refund", json!({"id": 1, "act": "task"})).await.json["result"]["taskId"], "t1");
+    }
+    assert_eq!(upstream.calls().len(), 1);
+}

@@ -28,8 +28,10 @@ pub enum Status {
     Ok,
     /// The tool answered with an error.
     Error,
-    /// The tool answered that it needs more input, or is still at work.
+    /// The tool answered that it needs more input.
     Incomplete,
+    /// The tool answered with a task, and is still at work.
+    Deferred,
     /// There was no answer, and nothing was changed.
     Failed,
     /// There was no answer to a write, which may have happened.

@@ -62,7 +62,7 @@ pub(crate) fn outcome(call: Uuid, began_us: i64, status: Status, detail: &str) -
     let status = match status {
         Status::Ok => "ok",
         Status::Error => "error",
-        Status::Incomplete => "incomplete",
+        Status::Incomplete | Status::Deferred => "incomplete",
         Status::Failed => "failed",
         Status::Unknown => "unknown",
         Status::Abandoned => "abandoned",

@@ -112,6 +112,9 @@ impl Upstream {
             "internal" => self.respond(
                 json!({"jsonrpc": "2.0", "id": id, "error": {"code": -32603, "message": "at db.internal"}}).to_string(),
             ),
+            "task" => self.respond(
+                json!({"jsonrpc": "2.0", "id": id, "result": {"resultType": "task", "taskId": "t1"}}).to_string(),
+            ),
             "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
             "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),

@@ -142,7 +142,8 @@ impl ToolCall<'_> {
                 let status = match result.string("resultType").as_deref() {
                     None | Some("complete") if result.get("isError") == Some("true") => Status::Error,
                     None | Some("complete") => Status::Ok,
-                    Some(_) if self.request.is_modern => Status::Incomplete,
+                    Some("input_required") if self.request.is_modern => Status::Incomplete,
+                    Some(_) if self.request.is_modern => Status::Deferred,
                     Some(_) => {
                         return Err(unusable("it asks for input or a task, which only a modern client can handle"));
                     }

@@ -16,6 +16,7 @@ use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
     mock::Mock,
+    report::percentile,
     workload::{self, TOOL},
 };
 
@@ -101,11 +102,9 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
 }
 
 fn row(what: &'static str, mut times: Vec<Duration>) -> Row {
-    times.sort();
-    let at = |percent: usize| {
-        times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map_or(0.0, |time| time.as_secs_f64() * 1e3)
-    };
-    Row { what, samples: times.len(), p50_ms: at(50), p99_ms: at(99), max_ms: at(100) }
+    let samples = times.len();
+    let mut at = |percent| percentile(&mut times, percent).as_secs_f64() * 1e3;
+    Row { what, samples, p50_ms: at(50), p99_ms: at(99), max_ms: at(100) }
 }
 
 impl Fleet {

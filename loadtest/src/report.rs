@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::Result;
 use comfy_table::{Table, presets};
@@ -108,4 +108,10 @@ pub(crate) fn print(mut rows: Vec<Row>, json: bool) -> Result<()> {
     }
     println!("{table}");
     Ok(())
+}
+
+/// By nearest rank. Zero if there are no times.
+pub(crate) fn percentile(times: &mut [Duration], percent: usize) -> Duration {
+    times.sort_unstable();
+    times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or_default()
 }

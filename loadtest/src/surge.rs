@@ -18,6 +18,7 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, task::JoinSet, time::sleep};
 use crate::{
     http,
     mock::Mock,
+    report::percentile,
     workload::{TOOL, Workload},
 };
 
@@ -92,12 +93,12 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
             ran: waits.len(),
             most_at_once: peak,
             busy_percent: 100.0 * busy.div_duration_f64(began.elapsed()) / SLOTS as f64,
-            wait_p50_ms: percentile(&mut waits, 50),
-            wait_p99_ms: percentile(&mut waits, 99),
+            wait_p50_ms: percentile(&mut waits, 50).as_millis(),
+            wait_p99_ms: percentile(&mut waits, 99).as_millis(),
             timed_out_percent: 100.0 * timeouts as f64 / (timeouts + waits.len()).max(1) as f64,
             refused: refusals.len(),
-            refusal_p50_ms: percentile(&mut refusals, 50),
-            refusal_p99_ms: percentile(&mut refusals, 99),
+            refusal_p50_ms: percentile(&mut refusals, 50).as_millis(),
+            refusal_p99_ms: percentile(&mut refusals, 99).as_millis(),
         });
     }
     if json {
@@ -129,11 +130,6 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
     }));
     println!("{table}");
     Ok(())
-}
-
-fn percentile(times: &mut [Duration], percent: usize) -> u128 {
-    times.sort_unstable();
-    times.get((times.len() * percent).div_ceil(100).saturating_sub(1)).map_or(0, Duration::as_millis)
 }
 
 /// Returns only with an error.

@@ -71,6 +71,11 @@ impl Actor {
         !self.0.tenants.is_empty()
     }
 
+    /// The tenants to ask the store for, one at a time. To the store, an empty one means all.
+    pub(crate) fn tenant_filters(&self) -> impl Iterator<Item = &str> {
+        self.0.tenants.iter().map(String::as_str).chain((!self.is_limited()).then_some(""))
+    }
+
     pub(crate) fn sees(&self, tenant: &str) -> bool {
         self.0.tenants.is_empty() || self.0.tenants.iter().any(|own| own == tenant)
     }
@@ -173,7 +178,6 @@ impl Login {
                 Err(Status::permission_denied("the token is for no tenant"))
             }
             () => {
-                let claim = |name| caller.claims.get(name).and_then(|value| value.as_str()).unwrap_or_default().into();
                 let (name, tenants) = (format!("oidc:{}", caller.user), tenants.unwrap_or_default());
                 Ok(Actor(Operator {
                     name,
@@ -182,8 +186,8 @@ impl Login {
                     tenants,
                     expires_at_us: (caller.expires as i64).saturating_mul(1_000_000),
                     added_by: String::new(),
-                    issuer: claim("iss"),
-                    subject: claim("sub"),
+                    issuer: caller.issuer().into(),
+                    subject: caller.subject().into(),
                 }))
             }
         }

@@ -77,7 +77,7 @@ impl<'a> Need<'a> {
         let (secret, caller) = (case.revision.keys.fact_key(), case.call.caller);
         let call = canonical::call(secret, case.call.tool, &case.arguments);
         let kind = format!("approval {is_unsure} {}", tool.runs_on_approval);
-        let who = [claim(caller, "iss"), claim(caller, "sub"), &caller.tenant, &caller.user, &caller.agent];
+        let who = [caller.issuer(), caller.subject(), &caller.tenant, &caller.user, &caller.agent];
         let what = [&kind, case.conversation.key.name.as_str(), call.as_str()];
         let binding = canonical::keyed(secret, &[who.as_slice(), &what, &groups].concat()).as_str().into();
         Some(Self { case, tool, asks, is_unsure, groups, binding })
@@ -225,8 +225,8 @@ impl<'a> Need<'a> {
             user: caller.user.clone(),
             agent: caller.agent.clone(),
             conversation: revision.masker.text(&conversation.name.id).into(),
-            issuer: claim(caller, "iss").into(),
-            subject: claim(caller, "sub").into(),
+            issuer: caller.issuer().into(),
+            subject: caller.subject().into(),
             reason: revision.masker.text(call.reason).chars().take(MAX_REASON).collect(),
             rule: self.rule().into(),
             why: self.is_unsure.then(|| UNSURE.into()).into_iter().chain(why).collect(),
@@ -254,8 +254,4 @@ impl<'a> Need<'a> {
             ..Filing::default()
         })
     }
-}
-
-fn claim<'a>(caller: &'a Caller, name: &str) -> &'a str {
-    caller.claims.get(name).and_then(|value| value.as_str()).unwrap_or_default()
 }

@@ -67,8 +67,7 @@ impl Claim {
     /// Returns whether the ledger has heard. If not, it will.
     pub(crate) async fn conclude(&self, engine: &Engine, end: End) -> bool {
         let op = Op::Conclude { owner: self.owner, keep_ms: self.keep_ms, end };
-        let step = single(uuid::Uuid::now_v7(), "conclude", self.key, op);
-        engine.ledger.apply(&step).await.inspect_err(|_| engine.ledger.note_later(step)).is_ok()
+        engine.ledger.note(single(uuid::Uuid::now_v7(), "conclude", self.key, op)).await
     }
 
     pub(crate) async fn result(&self, engine: &Engine, keys: &Keyring) -> Result<KeptResult, Refusal> {

@@ -180,10 +180,7 @@ impl<'a> Permit<'a> {
         {
             // Under no tool's name, since it must end no run of failures.
             let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
-            let step = single(self.ticket.id, "unknown", conversation, op);
-            if self.engine.ledger.apply(&step).await.is_err() {
-                self.engine.ledger.note_later(step);
-            }
+            self.engine.ledger.note(single(self.ticket.id, "unknown", conversation, op)).await;
         }
         let end = if status == Status::Unknown { End::Unknown } else { End::Released };
         self.settle(status, if reach == Reach::Rejected { Ending::Error } else { Ending::Fault }, end, detail).await;

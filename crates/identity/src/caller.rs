@@ -39,6 +39,16 @@ impl Caller {
         Self { user: user.into(), tenant: tenant.into(), claims, expires: u64::MAX, fingerprint, ..Self::default() }
     }
 
+    /// The token's `iss`. Empty if it has none.
+    pub fn issuer(&self) -> &str {
+        self.claims.get("iss").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    /// The token's `sub`. Empty if it has none.
+    pub fn subject(&self) -> &str {
+        self.claims.get("sub").and_then(Value::as_str).unwrap_or_default()
+    }
+
     /// A claim that is a list of names, or one name. `None` if the token has no such claim.
     pub fn names(&self, name: &str) -> Option<Vec<String>> {
         claim(&self.claims, name).map(|found| list(Some(found), |one| vec![one.into()]))

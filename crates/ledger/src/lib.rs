@@ -82,8 +82,14 @@ impl Ledger {
         self.run_later(Mode::Undo, step);
     }
 
-    /// Applies a step that only takes note of something. Redis is tried again until it has it.
-    pub fn note_later(&self, step: Arc<Step>) {
+    /// Applies a step that only takes note of something. Returns whether the ledger has heard; if not,
+    /// Redis is tried again in the background.
+    pub async fn note(&self, step: Arc<Step>) -> bool {
+        self.apply(&step).await.inspect_err(|_| self.note_later(step)).is_ok()
+    }
+
+    /// Like [`Self::note`], without waiting.
+    fn note_later(&self, step: Arc<Step>) {
         self.run_later(Mode::Apply, step);
     }
 

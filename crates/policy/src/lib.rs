@@ -181,7 +181,7 @@ impl Identity {
     /// Whether a caller with a good token may call at all. A workload becomes its own user.
     pub fn admit(&self, mut caller: Arc<Caller>) -> Result<Arc<Caller>, String> {
         if caller.user.is_empty() {
-            let subject = caller.claims.get("sub").and_then(|subject| subject.as_str()).unwrap_or_default().to_owned();
+            let subject = caller.subject().to_owned();
             if subject.is_empty() || !glob::any(&self.workloads, &subject) {
                 return Err("the token names no user".into());
             }

@@ -73,8 +73,8 @@ impl Session {
     }
 
     async fn latest(&self, only_pending: bool, limit: u32) -> Result<Vec<Approval>, Status> {
-        let (all, mut approvals) = ([String::new()], Vec::new());
-        for tenant in if self.actor.is_limited() { self.actor.0.tenants.as_slice() } else { &all } {
+        let mut approvals = Vec::new();
+        for tenant in self.actor.tenant_filters() {
             let found = self.control.requests(Wanted::Latest { tenant, only_pending, limit }).await?;
             approvals
                 .extend(found.iter().filter(|(_, it)| !only_pending || it.is_pending()).map(|(_, it)| it.summary()));

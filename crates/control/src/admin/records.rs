@@ -25,8 +25,8 @@ impl Session {
     pub(super) async fn list_changes(self, request: ListChangesRequest) -> Result<ListChangesResponse, Status> {
         self.control.everywhere(Job::Flush).await;
         let limit = if request.limit == 0 { DEFAULT_CHANGES } else { request.limit.min(MAX_CHANGES) };
-        let (all, mut changes) = ([String::new()], Vec::new());
-        for tenant in if self.actor.0.tenants.is_empty() { &all } else { self.actor.0.tenants.as_slice() } {
+        let mut changes = Vec::new();
+        for tenant in self.actor.tenant_filters() {
             changes.extend(self.control.store.changes(tenant, request.since_us, limit).await.map_err(store_failed)?);
         }
         changes.sort_by(|a, b| (a.at_us, &a.id).cmp(&(b.at_us, &b.id)));

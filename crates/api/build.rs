@@ -11,8 +11,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(files, ["../../proto"])?;
     let encoded = descriptors.encode_to_vec();
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;
-    tonic_prost_build::configure().bytes(".").compile_fds(descriptors)?;
+    tonic_prost_build::configure().bytes(".").btree_map(".pawlgate.v1.Decision").compile_fds(descriptors)?;
     let mut json = pbjson_build::Builder::new();
-    json.register_descriptors(&encoded)?.preserve_proto_field_names().emit_fields().build(&[".pawlgate"])?;
+    json.register_descriptors(&encoded)?
+        .btree_map([".pawlgate.v1.Decision"])
+        .preserve_proto_field_names()
+        .emit_fields()
+        .build(&[".pawlgate"])?;
     Ok(())
 }

@@ -14,6 +14,7 @@ tools:
   order.query:
     upstream: shop
     effect: read
+    returns: trusted
     action: order:read
     resource: order/{args.region}/{caller.tenant}/{args.order_id}
     allow_params: [region, order_id]
@@ -21,6 +22,7 @@ tools:
   order.refund:
     upstream: shop
     effect: irreversible
+    returns: trusted
     action: order:refund
     resource: order/{args.region}/{caller.tenant}/{args.order_id}
     allow_params: [region, order_id, amount]
@@ -28,6 +30,7 @@ tools:
     params:
       amount: {type: number, exclusiveMinimum: 0, maximum: 5000}
     requires: [{tool: order.query, same: [order_id]}]
+    idempotency: {key: [order_id]}
     max_calls_per_conversation: 3
 
 rules:

@@ -1,5 +1,6 @@
 //! Starts a cluster and a mock upstream on loopback, and measures it.
 
+mod audit;
 mod calls;
 mod control;
 mod driver;
@@ -36,6 +37,8 @@ struct Args {
 enum Scenario {
     /// Measure how fast policies, halts and breakers reach a fleet, and how soon halts work after the leader dies
     Control(control::Args),
+    /// Measure how fast records are stored, found, verified and replayed
+    Audit(audit::Args),
     /// Grow the number of clients of a slow tool that has few slots
     Surge(surge::Args),
 }
@@ -47,6 +50,7 @@ async fn main() -> Result<()> {
     let measured = async {
         match scenario {
             None => calls::measure(calls, &binary, json).await,
+            Some(Scenario::Audit(args)) => audit::measure(args, &binary, json).await,
             Some(Scenario::Surge(args)) => surge::measure(args, &binary, json).await,
             Some(Scenario::Control(args)) => control::measure(args, &binary, json).await,
         }

@@ -27,6 +27,16 @@ impl Cores {
         Ok(Self(measured))
     }
 
+    /// Moves `process` to the measured core. The children that it starts from now on follow it.
+    pub(crate) fn give_measured(&self, process: u32) -> Result<()> {
+        let moved = self
+            .0
+            .map(|core| Command::new("taskset").args(["-acp", &core.to_string(), &process.to_string()]).output())
+            .transpose()?;
+        ensure!(moved.is_none_or(|moved| moved.status.success()), "`taskset` failed");
+        Ok(())
+    }
+
     /// The words that start a program on the measured core.
     pub(crate) fn measured(&self) -> Vec<OsString> {
         self.0.iter().flat_map(|core| ["taskset".into(), "-c".into(), core.to_string().into()]).collect()
@@ -51,10 +61,19 @@ pub(crate) fn cpu_of_each(processes: &[(&str, u32)]) -> Result<Vec<f64>> {
 }
 
 pub(crate) fn resident_megabytes(process: u32) -> Option<f64> {
-    Some(status(process, "VmRSS:")?.strip_suffix(" kB")?.parse::<f64>().ok()? / 1024.0)
+    megabytes(process, "VmRSS:")
 }
 
 fn status(process: u32, field: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     status.lines().find_map(|line| line.strip_prefix(field)).map(|value| value.trim().into())
+}
+
+/// The most that it has held so far.
+pub(crate) fn peak_megabytes(process: u32) -> Option<f64> {
+    megabytes(process, "VmHWM:")
+}
+
+fn megabytes(process: u32, field: &str) -> Option<f64> {
+    Some(status(process, field)?.strip_suffix(" kB")?.parse::<f64>().ok()? / 1024.0)
 }

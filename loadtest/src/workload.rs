@@ -40,6 +40,7 @@ tools:
   {TOOL}:
     upstream: shop
     effect: write
+    returns: trusted
     action: order:update
     resource: order/{{args.region}}/{{caller.tenant}}/{{args.order_id}}
     allow_params: [order_id, region, amount, currency, reason, items, note]

@@ -22,6 +22,7 @@ fn the_demo_plays_the_incident() {
     );
     assert_eq!(json!([acts[3]["answers"][0]["code"], acts[3]["refunds"]]), json!(["approval_pending", 1]));
     assert_eq!(acts[5]["calls"], 155);
+    assert_eq!(json!([acts[6]["calls"], acts[6]["refunds"]]), json!([75, 3]));
     assert_contains(
         &pawlgate.run(&["demo", "--exit"]).unwrap(),
         "refused: conversation_stopped, by conversation.max_refusals",

@@ -118,6 +118,9 @@ async fn keys_and_slots_work_on_a_redis_cluster() {
     let calls = (0..12)
         .map(async |n| ann.in_conversation(&n.to_string()).code_with_retries("refund", json!({"id": n % 3})).await);
     assert_eq!(join_all(calls).await, ["ok"; 12]);
+    // Without slots, a repeat is first refused by the ledger, and then asks it again.
+    solo.pawlgate.apply(&policy.replace("one: {concurrent: 1, queue: {wait: 50s}}, ", "")).unwrap();
+    assert_eq!(ann.code_with_retries("refund", json!({"id": 1})).await, "ok");
     assert_eq!(upstream.calls().len(), 3);
 }
 

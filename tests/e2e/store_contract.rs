@@ -1,17 +1,15 @@
 //! One contract, run against SQLite and Postgres.
 
-use std::sync::Arc;
-
 use api::*;
-use control::store::Store;
+use control::store::{Addition, Link, Part, Row, RunUpdate, Store};
 use futures_util::{TryStreamExt, future::join_all};
+use prost::Message;
 
 async fn contract(store: &Store) {
     versions_are_immutable_and_ordered(store).await;
     the_first_listing_is_the_pin(store).await;
     nodes_are_replaced_by_id(store).await;
-    changes_are_stored_once_and_read_newest_first(store).await;
-    records_are_stored_once_and_joined(store).await;
+    records_are_joined_found_and_dropped_by_the_day(store).await;
 }
 
 async fn versions_are_immutable_and_ordered(store: &Store) {
@@ -21,7 +19,7 @@ async fn versions_are_immutable_and_ordered(store: &Store) {
         author: "安".into(),
         message: "m".into(),
         created_at_us: 7,
-        restores: 0,
+        ..Version::default()
     };
     let added =
         join_all(["a", "b", "c"].map(async |source| store.add_version(&version(1), source).await.unwrap())).await;
@@ -72,53 +70,70 @@ async fn nodes_are_replaced_by_id(store: &Store) {
     assert_eq!(store.nodes().await.unwrap(), []);
 }
 
-async fn changes_are_stored_once_and_read_newest_first(store: &Store) {
-    let change =
-        |at_us: i64| Change { id: at_us.to_string(), at_us, tenant: format!("t{}", at_us % 2), ..Change::default() };
-    for _ in 0..2 {
-        store.save_changes(&[1, 2, 3, 4, 5].map(change)).await.unwrap();
+async fn records_are_joined_found_and_dropped_by_the_day(store: &Store) {
+    // A minute apart, over two days.
+    let at_us = |n: i64| 1_799_971_200_000_000 + n * 60_000_000;
+    let call = |n: i64| {
+        let call_id = testbed::id_at(at_us(n));
+        let trace_id = if n % 500 == 7 { vec![9; 16] } else { Vec::new() }.into();
+        let (user, conversation, tool) = (format!("u{}", n % 2), format!("c{}", n % 100), "nul\0".into());
+        let decision = Decision { call_id, at_us: at_us(n), user, conversation, tool, trace_id, ..Decision::default() };
+        Audited { decision: Some(decision), node: "node".into(), ..Audited::default() }
+    };
+    let mut calls: Vec<_> = (0..2000).map(call).collect();
+    let ended = |status: &str, at_us| {
+        let call_id = calls[700].decision.clone().unwrap().call_id;
+        Audited {
+            outcome: Some(Outcome { call_id, at_us, status: status.into(), ..Outcome::default() }),
+            ..Audited::default()
+        }
+    };
+    let (first, again) = (ended("ok", 1), ended("error", 2));
+    let parts = [0, 1999].map(|n| Part::of("p", at_us(n)));
+    for part in parts {
+        store.open_part(part, "p", "head").await.unwrap();
     }
-    assert_eq!(store.changes("", 0, 2).await.unwrap(), [5, 4].map(change));
-    assert_eq!(store.changes("t1", 2, 9).await.unwrap(), [5, 3].map(change));
-}
-
-async fn records_are_stored_once_and_joined(store: &Store) {
-    let decision = |n: u64| {
-        let id = uuid::Builder::from_unix_timestamp_millis(1_800_000_000_000 + n, &[0; 10]).into_uuid();
-        let (call_id, at_us) = (id.as_bytes().to_vec().into(), (1_800_000_000_000 + n).cast_signed() * 1000);
-        let (user, alerts) = (format!("u{}", n % 2), vec!["a".into(), "b".into()]);
-        (
-            Arc::from("node"),
-            Decision { call_id, at_us, user, tool: "nul\0".into(), observed: true, alerts, ..Decision::default() },
-        )
+    let rows =
+        [&again, &first].into_iter().chain(&calls).map(|event| Row::new("p", event, event.encode_to_vec())).collect();
+    let addition = Addition {
+        rows,
+        runs: vec![RunUpdate { run: u64::MAX, last_us: 5, was: String::new(), state: "1".into() }],
+        ..Addition::default()
     };
-    let decisions: Vec<_> = (0..1200).map(decision).collect();
-    let outcome = Outcome {
-        call_id: decisions[700].1.call_id.clone(),
-        at_us: 9,
-        status: "ok".into(),
-        duration_us: 3,
-        detail: "d".into(),
-    };
-    store.save_records(&[], &[outcome.clone(), Outcome { status: "error".into(), ..outcome.clone() }]).await.unwrap();
-    store.save_records(&decisions[500..], &[]).await.unwrap();
-    store.save_records(&decisions, &[]).await.unwrap();
+    let extend = |_, head: &str| (Link { number: 1, ..Link::default() }, format!("{head}+"));
+    assert!(store.append(&addition, &parts, extend).await.unwrap());
+    assert!(!store.append(&addition, &parts, extend).await.unwrap(), "the run has changed since");
+    assert_eq!(store.runs(&[u64::MAX], 5).await.unwrap(), [(u64::MAX, "1".into())]);
 
-    let calls = async |filter| store.calls(filter).try_concat().await.unwrap();
-    let all = calls(ExportAuditRequest::default()).await;
+    let found = async |filter| -> Vec<Audited> { store.search(filter, false).try_concat().await.unwrap() };
+    let any = ExportAuditRequest::default;
+    calls[700].outcome = first.outcome;
+    assert!(found(any()).await == calls);
     assert!(
-        all.iter()
-            .map(|call| &call.decision.as_ref().unwrap().call_id)
-            .eq(decisions.iter().map(|(_, decision)| &decision.call_id))
+        found(ExportAuditRequest { newest_first: true, limit: 600, ..any() })
+            .await
+            .iter()
+            .eq(calls.iter().rev().take(600))
     );
-    let expected = Decision { tool: "nul␀".into(), ..decisions[700].1.clone() };
-    assert_eq!(all[700], AuditedCall { node: "node".into(), decision: Some(expected), outcome: Some(outcome) });
-    assert_eq!(all[701].outcome, None);
-    let (since_us, until_us) = (decisions[10].1.at_us, decisions[20].1.at_us);
-    assert_eq!(
-        calls(ExportAuditRequest { user: "u0".into(), since_us, until_us, ..Default::default() }).await.len(),
-        5
-    );
+    for (filter, count) in [
+        (ExportAuditRequest { user: "u0".into(), since_us: at_us(10), until_us: at_us(20), ..any() }, 5),
+        (ExportAuditRequest { conversation: "c3".into(), tool: "nul\0".into(), policy: "p".into(), ..any() }, 20),
+        (ExportAuditRequest { trace: "09".repeat(16), ..any() }, 4),
+        (ExportAuditRequest { policy: "q".into(), ..any() }, 0),
+        (ExportAuditRequest { verdict: "refuse".into(), ..any() }, 0),
+    ] {
+        assert_eq!(found(filter.clone()).await.len(), count, "{filter:?}");
+    }
+
+    store.drop_part(parts[0], |head| format!("{head}gone")).await.unwrap();
+    assert!(found(any()).await == calls[1440..]);
+    let mut scanned = 0;
+    for part in parts {
+        store.scan(part, |_| scanned += 1).await.unwrap();
+    }
+    let heads: Vec<_> = store.parts().await.unwrap().into_iter().map(|row| (row.is_present, row.head)).collect();
+    assert_eq!((scanned, heads), (560, vec![(false, "head+gone".into()), (true, "head+".into())]));
+    assert_eq!([store.links(parts[0], 0).await.unwrap().len(), store.links(parts[1], 0).await.unwrap().len()], [0, 1]);
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! The messages, clients and servers generated from `proto/pawlgate/v1`.
 
+mod audited;
 mod bearer;
 
 #[expect(clippy::all, clippy::allow_attributes_without_reason, reason = "generated code")]
@@ -20,3 +21,7 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 /// The largest message between the control plane and its enforcers or operators.
 /// It leaves room for a policy and the pins of its upstreams.
 pub const MAX_CONTROL_MESSAGE: usize = 128 << 20;
+
+/// The address that a request came from, among its extensions.
+#[derive(Clone)]
+pub struct Source(pub std::sync::Arc<str>);

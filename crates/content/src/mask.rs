@@ -7,12 +7,18 @@ use aho_corasick::{AhoCorasick, MatchKind};
 use regex::Regex;
 use serde_json::{Value, value::RawValue};
 
-use crate::json::{self, Object};
+use crate::{
+    head,
+    json::{self, Object},
+};
 
 pub const MASK: &str = "[masked]";
 
 /// Shorter credentials would mask ordinary words.
 const SHORTEST_CREDENTIAL: usize = 6;
+const LONGEST_SECRET: usize = 1024;
+/// Of one call.
+const MAX_PASSING: usize = 16;
 
 /// How a secret's name ends, in lower case and without separators.
 const SECRET_ENDINGS: &[&str] =
@@ -62,16 +68,59 @@ fn names_a_secret(object: &Value) -> bool {
         && ["name", "key"].iter().filter_map(|key| object.get(key)?.as_str()).any(is_secret_name)
 }
 
-#[derive(Default)]
+/// Adds the texts in `value` that are secrets by their names, so that they can be masked where they come back.
+pub fn find_secrets(value: &Value, is_named: bool, found: &mut Vec<String>) {
+    match value {
+        Value::String(text) if is_named && found.len() < MAX_PASSING && text.len() <= LONGEST_SECRET => {
+            found.push(text.clone())
+        }
+        Value::Array(items) => items.iter().for_each(|item| find_secrets(item, is_named, found)),
+        Value::Object(members) => {
+            members.iter().for_each(|(key, member)| find_secrets(member, hides(value, key), found));
+        }
+        _ => {}
+    }
+}
+
+fn hides(object: &Value, key: &str) -> bool {
+    is_secret_name(key) || key == "value" && names_a_secret(object)
+}
+
+#[derive(Clone, Default)]
 pub struct Masker {
     credentials: Option<AhoCorasick>,
+    /// The secrets of one call, which are too few to be worth an automaton.
+    passing: Vec<String>,
 }
 
 impl Masker {
     pub fn new<'a>(credentials: impl IntoIterator<Item = &'a str>) -> Result<Self, aho_corasick::BuildError> {
         let long: Vec<_> = credentials.into_iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL).collect();
         let build = || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&long);
-        Ok(Self { credentials: (!long.is_empty()).then(build).transpose()? })
+        Ok(Self { credentials: (!long.is_empty()).then(build).transpose()?, passing: Vec::new() })
+    }
+
+    /// This, and `secrets` too.
+    pub fn and(&self, secrets: &[String]) -> Cow<'_, Self> {
+        let mut masker = Cow::Borrowed(self);
+        for secret in secrets.iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL) {
+            masker.to_mut().passing.push(secret.clone());
+        }
+        masker
+    }
+
+    /// Masks a text that may be JSON, and of which only about the first `max` bytes are wanted.
+    /// Also returns whether it is whole.
+    pub fn excerpt<'a>(&self, text: &'a str, max: usize) -> (Cow<'a, str>, bool) {
+        if text.len() <= max {
+            let parsed =
+                Some(text).filter(|text| text.trim_start().starts_with(['{', '['])).map(|text| json::parse(text, 64));
+            return (if let Some(Ok(value)) = parsed { self.json(text, &value) } else { self.text(text) }, true);
+        }
+        // Cut after masking, or half of a secret could be left.
+        let mut head = self.text(head(text, max + LONGEST_SECRET)).into_owned();
+        head.truncate(head.floor_char_boundary(head.len().saturating_sub(LONGEST_SECRET).min(max)));
+        (head.into(), false)
     }
 
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -80,7 +129,9 @@ impl Masker {
         }
         let known = self.credentials.iter().flat_map(|known| known.find_iter(text)).map(|found| found.range());
         let shaped = PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range()));
-        let mut spans: Vec<_> = known.chain(shaped).collect();
+        let passing =
+            self.passing.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, found)| at..at + found.len());
+        let mut spans: Vec<_> = known.chain(shaped).chain(passing).collect();
         spans.sort_by_key(|span| span.start);
         let (mut masked, mut done) = (String::new(), 0);
         for span in spans {
@@ -104,7 +155,9 @@ impl Masker {
 
     fn text_has_secret(&self, text: &str) -> bool {
         text.len() >= SHORTEST_CREDENTIAL
-            && (self.credentials.as_ref().is_some_and(|known| known.is_match(text)) || PATTERNS.is_match(text))
+            && (self.credentials.as_ref().is_some_and(|known| known.is_match(text))
+                || PATTERNS.is_match(text)
+                || self.passing.iter().any(|secret| text.contains(secret)))
     }
 
     fn has_secret(&self, value: &Value) -> bool {
@@ -134,9 +187,9 @@ impl Masker {
             _ => {
                 let mut object = Object::parse(json).ok()?;
                 object.retain(|key| !self.text_has_secret(key));
-                let hides = |key: &str| is_secret_name(key) || key == "value" && names_a_secret(value);
+
                 object.edit(|key, json| match value.get(key) {
-                    Some(value) if !hides(key) => Some(self.json(json, value).into_owned()),
+                    Some(member) if !hides(value, key) => Some(self.json(json, member).into_owned()),
                     _ => Some(json::quote(MASK)),
                 });
                 Some(object.text().into_owned())

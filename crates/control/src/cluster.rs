@@ -12,6 +12,7 @@ use tonic::{Code, Status};
 
 use crate::{
     Control,
+    audit::Anchors,
     breakers::Reported,
     now_ms,
     peers::{Address, Ask, decode, encode},
@@ -65,6 +66,8 @@ pub(crate) enum Job {
         filter: StoppedFilter,
     },
     Describe,
+    /// Say what the store must hold, and which runs go on.
+    Witness,
     /// The request for approval with this id is new, or has changed.
     Announce(String),
 }
@@ -82,6 +85,8 @@ pub(crate) struct Findings {
     /// How many policies' conversations were looked at, and what kept others' from it.
     pub(crate) searched: usize,
     pub(crate) errors: Vec<String>,
+    pub(crate) anchors: Vec<Anchors>,
+    pub(crate) runs: Vec<u64>,
 }
 
 impl Control {
@@ -192,7 +197,7 @@ impl Control {
             Job::AwaitGuards { .. } => GUARDS_WAIT,
             Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
             Job::Revive { .. } => REVIVE_WAIT,
-            Job::Describe | Job::Announce(_) => Duration::ZERO,
+            Job::Describe | Job::Witness | Job::Announce(_) => Duration::ZERO,
         };
         let ask = Ask::Own(job.clone());
         let others: Vec<Address> =
@@ -241,6 +246,10 @@ impl Control {
                     found.resumed.extend(result.resumed);
                 }
             }
+            Job::Witness => {
+                found.anchors.push(self.audit.chains.anchors());
+                found.runs = self.fleet.nodes().iter().map(|node| node.run).chain([self.audit.run.id]).collect();
+            }
             Job::Announce(id) => self.hear_of_approval(id),
             Job::Describe => {
                 found.nodes = self.fleet.nodes();
@@ -264,5 +273,7 @@ impl Findings {
         self.resumed.extend(other.resumed);
         self.searched += other.searched;
         self.errors.extend(other.errors);
+        self.anchors.extend(other.anchors);
+        self.runs.extend(other.runs);
     }
 }

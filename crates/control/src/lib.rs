@@ -16,6 +16,7 @@ mod peers;
 mod policies;
 mod published;
 mod raft;
+mod rollouts;
 mod routes;
 mod state;
 pub mod store;
@@ -30,6 +31,7 @@ use breakers::Breakers;
 pub use credentials::{OWN_JOIN_TOKEN, admin_token, join_token};
 use fleet::Fleet;
 use identity::Root;
+use opentelemetry::metrics::Meter;
 use operators::Login;
 pub use operators::{Oidc, ROLES};
 pub use peers::Dial;
@@ -77,6 +79,7 @@ pub struct Control {
     fleet: Fleet,
     audit: Audit,
     rosters: cluster::Rosters,
+    rollouts: rollouts::Rollouts,
     approvals: approvals::Approvals,
     /// Rung when there may be a notice to send.
     outbox: tokio::sync::Notify,
@@ -86,12 +89,13 @@ impl Control {
     pub async fn open(config: Config) -> anyhow::Result<Arc<Self>> {
         let Config { store, root, data, url, peers: founders, dial, oidc, settings } = config;
         founders.iter().try_for_each(|url| dial(url).map(drop))?;
-        let audit = Audit::open(&data.join("spool"), settings.spool_bytes).context("cannot open the audit spool")?;
         let root = Arc::new(root);
+        let audit = Audit::open(&data, settings.spool_bytes, url.clone(), Arc::clone(&root))
+            .context("cannot open the audit spool")?;
         let group =
             Group::open(&data, url, Arc::new(Peers::new(Arc::clone(&root), dial)), settings.snapshot_every).await?;
         let views = Views::new(group.current(), group.disk.get(halts::PROVISIONAL)?.unwrap_or_default());
-        let (login, (breakers, publications, fleet, rosters, approvals, outbox)) =
+        let (login, (breakers, publications, fleet, rosters, rollouts, approvals, outbox)) =
             (oidc.map(Login::new), Default::default());
         Ok(Arc::new(Self {
             store,
@@ -106,6 +110,7 @@ impl Control {
             fleet,
             audit,
             rosters,
+            rollouts,
             approvals,
             outbox,
         }))
@@ -125,7 +130,10 @@ impl Control {
         let on_store = async {
             self.store.migrated().await?;
             tokio::join!(
-                self.audit.store_forever(&self.store, &self.root),
+                self.store_records_forever(),
+                self.audit.record_counts_forever(),
+                self.expire_records_forever(),
+                self.follow_shadows_forever(),
                 self.tend_approvals_forever(),
                 self.deliver_forever(),
                 self.publications.poll_forever(&self.store),
@@ -150,7 +158,27 @@ impl Control {
     /// Ends the enforcers' streams, and gives the records in hand a moment to reach the store.
     pub async fn stop(&self) {
         self.fleet.dismiss_all();
+        self.audit.mark(true);
         self.audit.stored().await;
+    }
+
+    /// Has `meter` read the state of the node.
+    pub fn measure(self: &Arc<Self>, meter: &Meter) {
+        let gauge = |name, what, read: fn(&Self) -> u64| engine::gauge(meter, name, what, self, read);
+        gauge("pawlgate.control.spool.bytes", "Records that wait for the store", |node| node.audit.run.spool.backlog());
+        gauge("pawlgate.control.enforcers", "Enforcers connected to this node", |node| node.fleet.nodes().len() as u64);
+        gauge("pawlgate.control.quorum", "1 if it is in touch with a quorum", |node| node.views.has_quorum().into());
+        gauge("pawlgate.control.leader", "1 if it leads", |node| node.group.leads().into());
+        gauge("pawlgate.control.halts", "Halts in force", |node| node.views.current().halts().count() as u64);
+        gauge("pawlgate.control.breakers.open", "Breakers that are not closed", |node| {
+            let state = node.group.current();
+            state
+                .breakers
+                .values()
+                .flat_map(|tools| tools.values())
+                .filter(|it| it.state != breaker::State::Closed)
+                .count() as u64
+        });
     }
 
     async fn follow_state(&self) {

@@ -49,7 +49,7 @@ impl NodeService for Service {
         else {
             return Err(Status::invalid_argument("a stream begins with Hello"));
         };
-        let Hello { name, software, applied_version, shared_ledger, provisional_halts } = hello;
+        let Hello { name, software, applied_version, shared_ledger, provisional_halts, run } = hello;
         if name.is_empty() {
             return Err(Status::invalid_argument("a node needs a name"));
         }
@@ -68,6 +68,7 @@ impl NodeService for Service {
             control: url,
             join_token_id,
             shared_ledger,
+            run,
             ..Node::default()
         };
         let elsewhere = if shared_ledger { Vec::new() } else { control.everywhere(Job::Describe).await.nodes };

@@ -27,11 +27,9 @@ pub(crate) fn alert(policy: &str, kind: &str, text: String, at_us: i64) -> Notic
     Notice { id, policy: policy.into(), kind: "alert".into(), at_us, text, ..Notice::default() }
 }
 
-pub(crate) fn alerts_of(decision: &Decision) -> impl Iterator<Item = Notice> {
-    let has_stopped = decision.code == "conversation_stopped" && decision.rule != "conversation" && !decision.observed;
-    let stopped = has_stopped.then(|| format!("`{}` stopped a conversation", decision.rule));
-    decision.alerts.iter().cloned().chain(stopped).map(|what| {
-        let Decision { policy, tenant, user, conversation, tool, at_us, .. } = decision;
+pub(crate) fn alerts_of(policy: &str, decision: &Decision, alerts: &[String]) -> impl Iterator<Item = Notice> {
+    alerts.iter().map(move |what| {
+        let Decision { tenant, user, conversation, tool, at_us, .. } = decision;
         let text = format!("{what} (tenant `{tenant}`, user `{user}`, conversation `{conversation}`, tool `{tool}`)");
         alert(policy, &format!("{tenant} {what}"), text, *at_us)
     })

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use api::{ApplyPolicyRequest, ChangedTools, RollbackPolicyRequest, Rollout, Version};
+use api::{ApplyPolicyRequest, ChangedTools, PromotePolicyRequest, RollbackPolicyRequest, Rollout, Version};
 use policy::{Catalog, Listing, Policy};
 use tonic::{Code, Status};
 
@@ -14,14 +14,21 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 enum Content {
     New(Arc<str>),
     Of(u64),
-    /// Of the version before the latest.
+    /// Of the version that was in force before the latest.
     Previous,
+    Candidate,
 }
 
 impl Control {
     /// Checks a policy, publishes it, and waits for the live enforcers.
     pub async fn apply(&self, author: &str, request: ApplyPolicyRequest) -> Result<Rollout, Status> {
-        let ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms } = request;
+        let ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms, shadow, canary_percent } =
+            request;
+        if canary_percent > 99 || shadow && canary_percent > 0 {
+            return Err(Status::invalid_argument(
+                "a version is in shadow, or on canary for 1 to 99 percent, or neither",
+            ));
+        }
         if source.len() > self.settings.max_policy_bytes {
             let limit = self.settings.max_policy_bytes;
             return Err(Status::invalid_argument(format!(
@@ -43,8 +50,36 @@ impl Control {
             return Err(Status::invalid_argument(message));
         }
         self.check_against_pins(&policy, &source, file).await?;
-        let draft = Version { policy, author: author.into(), message, ..Version::default() };
+        let draft = Version { policy, author: author.into(), message, shadow, canary_percent, ..Version::default() };
+        if draft.is_candidate() {
+            let Some((_, live)) = self.store.live_before(&draft.policy, u64::MAX).await.map_err(store_failed)? else {
+                return Err(Status::failed_precondition(
+                    "a first version has no other to run beside; `mode: observe` tries one out",
+                ));
+            };
+            if check(&live.into(), "the version in force", None).await?.identity != identity {
+                let message = "a candidate cannot change `identity`, since a token is checked before its conversation is known; apply that change by itself";
+                return Err(Status::invalid_argument(message));
+            }
+        }
         self.publish(draft, expected_version, wait_ms, Content::New(source)).await
+    }
+
+    pub(crate) async fn promote(&self, author: &str, request: PromotePolicyRequest) -> Result<Rollout, Status> {
+        let PromotePolicyRequest { policy, message, expected_version, wait_ms } = request;
+        let draft =
+            Version { policy: self.policy_named(policy).await?, author: author.into(), message, ..Version::default() };
+        self.publish(draft, expected_version, wait_ms, Content::Candidate).await
+    }
+
+    /// The version that was in force before `version`, or is now if that is 0, and its text.
+    pub(crate) async fn live_version(&self, policy: &str, version: u64) -> Result<(Version, String), Status> {
+        let found = self
+            .store
+            .live_before(policy, if version == 0 { u64::MAX } else { version })
+            .await
+            .map_err(store_failed)?;
+        found.ok_or_else(|| Status::failed_precondition(format!("`{policy}` has no earlier version to go back to")))
     }
 
     /// Checks the latest version against pins that it could not be checked against when it was published.
@@ -154,33 +189,40 @@ impl Control {
     ) -> Result<Rollout, Status> {
         let unchanged = loop {
             let latest = self.store.latest_after(&draft.policy, 0).await.map_err(store_failed)?;
-            let (latest, latest_source) = latest.map(|(version, source)| (version.version, source)).unwrap_or_default();
-            if let Some(expected) = expected.filter(|&expected| expected != latest) {
-                return Err(Status::aborted(format!(
-                    "the latest version of `{}` is {latest}, not the expected {expected}",
-                    draft.policy
-                )));
+            let (latest, latest_source) = latest.unwrap_or_default();
+            if let Some(expected) = expected.filter(|&expected| expected != latest.version) {
+                let message = format!(
+                    "the latest version of `{}` is {}, not the expected {expected}",
+                    draft.policy, latest.version
+                );
+                return Err(Status::aborted(message));
             }
-            let (source, restores) = match content {
-                Content::New(ref source) => (source.to_string(), 0),
-                Content::Of(version) => (self.version(&draft.policy, version).await?.1, version),
-                Content::Previous if latest > 1 => (self.version(&draft.policy, latest - 1).await?.1, latest - 1),
-                Content::Previous => {
-                    return Err(Status::failed_precondition(format!(
-                        "`{}` has no earlier version to go back to",
-                        draft.policy
-                    )));
+            let restored = |(version, source): (Version, String)| (source, version.version, "policy rollback");
+            let (source, restores, action) = match content {
+                Content::New(ref source) => (source.to_string(), 0, "policy apply"),
+                Content::Of(version) => restored(self.version(&draft.policy, version).await?),
+                Content::Previous => restored(self.live_version(&draft.policy, latest.version).await?),
+                Content::Candidate if latest.is_candidate() => (latest_source.clone(), 0, "policy promote"),
+                Content::Candidate => {
+                    let message = format!("`{}` has no version in shadow or on canary", draft.policy);
+                    return Err(Status::failed_precondition(message));
                 }
             };
             // A second copy would make the next rollback do nothing.
-            if source == latest_source {
-                draft.version = latest;
+            if source == latest_source && (draft.shadow, draft.canary_percent) == (latest.shadow, latest.canary_percent)
+            {
+                draft.version = latest.version;
                 break true;
             }
-            (draft.version, draft.restores, draft.created_at_us) = (latest + 1, restores, now_us());
+            (draft.version, draft.restores, draft.created_at_us) = (latest.version + 1, restores, now_us());
             if self.store.add_version(&draft, &source).await.map_err(store_failed)? {
-                let action = if restores == 0 { "policy apply" } else { "policy rollback" };
-                self.audit.note(&draft.author, action, format!("version {} of `{}`", draft.version, draft.policy), "");
+                let stage = draft.stage().map(|stage| format!(", {stage}")).unwrap_or_default();
+                self.audit.note(
+                    &draft.author,
+                    action,
+                    format!("version {} of `{}`{stage}", draft.version, draft.policy),
+                    "",
+                );
                 break false;
             }
         };
@@ -191,7 +233,7 @@ impl Control {
     }
 }
 
-async fn check(source: &Arc<str>, file: &str, catalog: Option<Catalog>) -> Result<Policy, Status> {
+pub(crate) async fn check(source: &Arc<str>, file: &str, catalog: Option<Catalog>) -> Result<Policy, Status> {
     let text = Arc::clone(source);
     let compiled = tokio::task::spawn_blocking(move || Policy::compile(&text, catalog.as_ref())).await;
     compiled.map_err(|error| Status::internal(error.to_string()))?.map_err(|faults| {

@@ -48,8 +48,18 @@ impl Publications {
             next.pins = store.pins(policy).await?.into_iter().map(|pin| (pin.upstream, pin.pinned.into())).collect();
             *pin_revisions = revisions;
         }
-        next.policy =
-            newer.map(|(version, source)| Arc::new(PolicyText { version: version.version, source })).or(next.policy);
+        if let Some((latest, source)) = newer {
+            let mut text =
+                PolicyText { version: latest.version, live_version: latest.version, source, ..PolicyText::default() };
+            if latest.is_candidate()
+                && let Some((live, source)) = store.live_before(policy, latest.version).await?
+            {
+                let candidate = std::mem::replace(&mut text.source, source);
+                (text.live_version, text.canary_percent) = (live.version, latest.canary_percent);
+                text.canary_source = if latest.shadow { String::new() } else { candidate };
+            }
+            next.policy = Some(Arc::new(text));
+        }
         publication.current.send_replace(next);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use api::{
-    admin_service_server::AdminServiceServer, node_service_server::NodeServiceServer,
+    Source, admin_service_server::AdminServiceServer, node_service_server::NodeServiceServer,
     peer_service_server::PeerServiceServer,
 };
 use axum::{
@@ -15,7 +15,7 @@ use axum::{
     routing::get,
 };
 use http::{StatusCode, header};
-use tonic::{Status, metadata::MetadataMap, service::Routes};
+use tonic::{Code, Status, metadata::MetadataMap, service::Routes};
 
 use crate::{
     Control, admin,
@@ -63,6 +63,11 @@ async fn guard(State(control): State<Arc<Control>>, mut request: Request, next: 
             control.identify(token).await.map(|actor| drop(request.extensions_mut().insert(actor)))
         }
     };
+    if let Some(status) = checked.as_ref().err().filter(|status| status.code() == Code::Unauthenticated) {
+        control
+            .audit
+            .note_stranger(request.extensions().get::<Source>().map_or("", |source| &source.0), status.message());
+    }
     match checked {
         Ok(()) => next.run(request).await,
         Err(status) if path.starts_with("/api/") => admin::json_error(&status),

@@ -164,7 +164,7 @@ impl Stream {
         let mut taken = Vec::new();
         while batches.recv_many(&mut taken, 16).await > 0 {
             let end = taken.last().map_or(0, |batch| batch.end);
-            self.control.audit.take(&self.name, taken.drain(..)).await?;
+            self.control.audit.take(&self.name, &self.node.policy, taken.drain(..)).await?;
             self.send(Down::RecordsStored(end)).await?;
         }
         Ok(())

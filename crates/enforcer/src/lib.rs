@@ -15,15 +15,18 @@ use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use ledger::Ledger;
 use link::{Desk, Link};
+use opentelemetry::metrics::Meter;
 use records::Spooled;
-use spool::Spool;
+use spool::Run;
 use tokio::time::timeout;
 use tonic::transport::Channel;
 use tower::ServiceExt;
 use upstream::{Outbound, Secrets};
 
-/// How long a stopping node waits for the control plane to take its last records.
+/// A stopping node gives up on its last records once the control plane has taken none for this long.
 const DRAIN: Duration = Duration::from_secs(3);
+/// How often what has only been counted gets a record.
+const COUNT_FOR: Duration = Duration::from_secs(10);
 
 pub struct Config {
     /// What `nodes list` shows.
@@ -42,6 +45,7 @@ pub struct Config {
     pub max_json_depth: usize,
     pub max_calls: usize,
     pub spool_bytes: u64,
+    pub telemetry: engine::Telemetry,
 }
 
 pub struct Enforcer {
@@ -53,15 +57,10 @@ pub struct Enforcer {
     router: Router,
 }
 
-/// The address that a request came from.
-#[derive(Clone)]
-struct Source(Arc<str>);
-
 impl Enforcer {
     /// Fails on what waiting cannot mend. A Redis or a control plane that is down only leaves the node unready.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
-        let spool =
-            Spool::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
+        let run = Run::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
         let ledger = match &config.redis {
             Some(url) => Ledger::redis(url, &config.extra_roots, None)?,
             None => Ledger::local(Some(&config.data.join("ledger")), None).context("cannot open the ledger")?,
@@ -69,10 +68,17 @@ impl Enforcer {
         if let Err(error @ ledger::Error::Unsuitable(_)) = ledger.check().await {
             return Err(error.into());
         }
-        let records = Arc::new(Spooled::new(Arc::clone(&spool), config.spool_bytes));
+        let records = Arc::new(Spooled::new(run, config.spool_bytes));
         let desk = Arc::new(Desk::new(&config));
         let gateway = Arc::new(Gateway {
-            engine: Engine::new(ledger, records.clone(), desk.clone(), config.max_calls, config.max_json_depth),
+            engine: Engine::new(
+                ledger,
+                records.clone(),
+                desk.clone(),
+                config.telemetry.clone(),
+                config.max_calls,
+                config.max_json_depth,
+            ),
             active: Active::new(Outbound::new(
                 Secrets::new(config.secrets.clone()),
                 config.max_result_bytes,
@@ -88,7 +94,7 @@ impl Enforcer {
             .route("/.well-known/jwks.json", get(async move || keys.jwks()))
             .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
         Ok(Arc::new(Self {
-            link: Link::new(config, Arc::clone(&gateway), spool, desk),
+            link: Link::new(config, Arc::clone(&gateway), &records.run, desk),
             gateway,
             records,
             health,
@@ -98,11 +104,13 @@ impl Enforcer {
 
     /// Follows the control plane. Returns only if that turns the node away for good.
     pub async fn run(&self) -> anyhow::Error {
-        let background = async {
-            tokio::join!(self.gateway.active.discover(), self.health.report(), self.records.record_counts_forever())
-        };
+        let background =
+            async { tokio::join!(self.gateway.active.discover(), self.health.report(), self.record_counts_forever()) };
         tokio::select! {
-            error = self.link.run() => error,
+            error = self.link.run() => {
+                self.records.mark(true);
+                error
+            }
             _ = background => anyhow::anyhow!("the node's background work ended"),
         }
     }
@@ -111,7 +119,7 @@ impl Enforcer {
         if matches!(request.uri().path(), "/mcp" | "/mcp/") {
             return Arc::clone(&self.gateway).mcp(request, address).await;
         }
-        request.extensions_mut().insert(Source(address));
+        request.extensions_mut().insert(api::Source(address));
         let Ok(response) = self.router.clone().oneshot(request).await;
         response
     }
@@ -128,18 +136,51 @@ impl Enforcer {
 
     /// Waits for the calls that go on without a client.
     pub async fn idle(&self) {
-        while !self.gateway.engine.is_idle() {
+        while self.gateway.engine.calls_in_progress() > 0 {
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
     }
 
     /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.
     pub async fn drain(&self) {
-        self.records.record_counts();
-        if timeout(DRAIN, self.link.flushed()).await.is_err() {
-            tracing::warn!("some records stay in the spool, and will be sent at the next start");
+        self.record_counts();
+        self.records.mark(true);
+        let mut backlog = u64::MAX;
+        while timeout(DRAIN, self.link.flushed()).await.is_err() {
+            if std::mem::replace(&mut backlog, self.records.run.spool.backlog()) <= backlog || !self.link.is_up() {
+                tracing::warn!("some records stay in the spool, and will be sent at the next start");
+                break;
+            }
         }
         self.link.sync_spool().await;
+    }
+
+    /// Has `meter` read the state of the node.
+    pub fn measure(self: &Arc<Self>, meter: &Meter) {
+        let gauge = |name, what, read: fn(&Self) -> u64| engine::gauge(meter, name, what, self, read);
+        gauge("pawlgate.enforcer.spool.bytes", "Records that wait for the control plane", |node| {
+            node.records.run.spool.backlog()
+        });
+        gauge("pawlgate.enforcer.calls", "Calls in progress", |node| node.gateway.engine.calls_in_progress() as u64);
+        gauge("pawlgate.enforcer.ledger.up", "1 if the ledger answers", |node| {
+            node.gateway.engine.ledger().is_up().into()
+        });
+        gauge("pawlgate.enforcer.control.up", "1 if a control node is connected", |node| node.link.is_up().into());
+        gauge("pawlgate.enforcer.policy.version", "The latest version applied", |node| {
+            node.gateway.active.live().map_or(0, |live| live.published.latest)
+        });
+    }
+
+    async fn record_counts_forever(&self) {
+        loop {
+            tokio::time::sleep(COUNT_FOR).await;
+            self.record_counts();
+        }
+    }
+
+    fn record_counts(&self) {
+        self.gateway.engine.record_counts();
+        self.records.record_counts();
     }
 }
 

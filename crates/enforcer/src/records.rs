@@ -1,18 +1,15 @@
 //! Records on their way to the control plane.
 
-use std::{io, pin::Pin, sync::Arc, time::Duration};
+use std::{io, pin::Pin, time::UNIX_EPOCH};
 
-use api::{Decision, Record, record::Event};
+use api::{Decision, Milestone, Record, record::Event};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use prost::Message;
-use spool::{Room, Spool};
-
-/// While the spool is backed up, this is the rate at which one caller's refusals get records.
-const COUNT_FOR: Duration = Duration::from_secs(10);
+use spool::{Room, Run};
 
 pub(crate) struct Spooled {
-    spool: Arc<Spool>,
+    pub(crate) run: Run,
     /// Past this backlog refusals are only counted, so that no caller can fill the spool with them.
     crowded: u64,
     /// The first of each kind, under its tenant, user and code.
@@ -20,52 +17,70 @@ pub(crate) struct Spooled {
 }
 
 impl Spooled {
-    pub(crate) fn new(spool: Arc<Spool>, capacity: u64) -> Self {
-        Self { spool, crowded: capacity / 4, counted: Mutex::default() }
+    pub(crate) fn new(run: Run, capacity: u64) -> Self {
+        let spooled = Self { run, crowded: capacity / 4, counted: Mutex::default() };
+        spooled.mark(false);
+        spooled
     }
 
-    /// Never returns.
-    pub(crate) async fn record_counts_forever(&self) {
-        loop {
-            tokio::time::sleep(COUNT_FOR).await;
-            self.record_counts();
-        }
+    /// Records the beginning of the run, or its end.
+    pub(crate) fn mark(&self, is_closing: bool) {
+        let at_us = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
+        let milestone = Event::Milestone(Milestone { at_us, is_closing, follows: self.run.follows });
+        self.push(Room::Reserved, milestone).and_then(|end| self.run.spool.write(end)).ok();
     }
 
     /// Those that would take the room of calls that run go on counting.
     pub(crate) fn record_counts(&self) {
         self.counted.lock().retain(|_, first| {
-            self.spool.backlog() > 2 * self.crowded
-                || self.push(Room::Ordinary, &Record { event: Some(Event::Decision(first.clone())) }).is_err()
+            self.run.spool.backlog() > 2 * self.crowded
+                || self.push(Room::Ordinary, Event::Decision(first.clone())).is_err()
         });
     }
 
-    fn push(&self, room: Room, record: &Record) -> io::Result<u64> {
-        self.spool.push(room, |buffer| record.encode_raw(buffer)).map_err(io::Error::other)
+    fn is_crowded(&self) -> bool {
+        self.run.spool.backlog() > self.crowded
+    }
+
+    fn push(&self, room: Room, event: Event) -> io::Result<u64> {
+        let mut record = Record { event: Some(event), run: self.run.id, serial: 0 };
+        let encode = |serial, buffer: &mut Vec<u8>| {
+            record.serial = serial;
+            record.encode_raw(buffer);
+        };
+        self.run.push(room, encode).map_err(io::Error::other)
     }
 }
 
 impl engine::Records for Spooled {
-    fn keep(&self, record: &Record) -> io::Result<u64> {
-        match &record.event {
-            Some(Event::Decision(refusal))
-                if !refusal.code.is_empty() && !refusal.observed && self.spool.backlog() > self.crowded =>
-            {
+    fn keep(&self, event: Event) -> io::Result<u64> {
+        match event {
+            Event::Decision(refusal) if !refusal.was_let_through() && self.is_crowded() => {
                 let kind = [&refusal.tenant, &refusal.user, &refusal.code].map(String::clone);
-                let first = || Decision { arguments: String::new(), ..refusal.clone() };
+                // Without its arguments, a replay can only take it as it was.
+                let first = || Decision { arguments: String::new(), circumstantial: true, ..refusal };
                 self.counted.lock().entry(kind).and_modify(|first| first.repeats += 1).or_insert_with(first);
                 Ok(0)
             }
-            Some(Event::Outcome(_)) => self.push(Room::Reserved, record),
-            _ => self.push(Room::Ordinary, record),
+            Event::Entry(entry) if entry.kind != "resume" && self.is_crowded() => Err(io::Error::other(spool::Full)),
+            Event::Outcome(mut outcome) => {
+                // The room that is kept for outcomes is not for their results.
+                if !outcome.result.is_empty()
+                    && self.run.spool.backlog() + outcome.result.len() as u64 > 3 * self.crowded
+                {
+                    (outcome.result, outcome.result_form) = Default::default();
+                }
+                self.push(Room::Reserved, Event::Outcome(outcome))
+            }
+            event => self.push(Room::Ordinary, event),
         }
     }
 
     fn write(&self, position: u64) -> io::Result<()> {
-        self.spool.write(position)
+        self.run.spool.write(position)
     }
 
     fn sync(&self, position: u64) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send + '_>> {
-        Box::pin(self.spool.synced(position))
+        Box::pin(self.run.spool.synced(position))
     }
 }

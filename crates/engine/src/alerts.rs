@@ -1,9 +1,8 @@
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use identity::Caller;
 use parking_lot::Mutex;
-
-use crate::Call;
 
 const QUIET: Duration = Duration::from_secs(60);
 
@@ -12,12 +11,12 @@ const QUIET: Duration = Duration::from_secs(60);
 pub(crate) struct Alerts(Mutex<HashMap<String, Instant>>);
 
 impl Alerts {
-    pub(crate) fn raise(&self, alert: &str, call: &Call) {
+    pub(crate) fn raise(&self, alert: &str, caller: &Caller) {
         let mut logged = self.0.lock();
         logged.retain(|_, at| at.elapsed() < QUIET);
         if !logged.contains_key(alert) {
             logged.insert(alert.into(), Instant::now());
-            tracing::warn!(tenant = ?call.caller.tenant, user = ?call.caller.user, "{alert}");
+            tracing::warn!(tenant = ?caller.tenant, user = ?caller.user, "{alert}");
         }
     }
 }

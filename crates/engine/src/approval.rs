@@ -8,11 +8,10 @@ use policy::{Ask, Tool};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use crate::{Code, Confirming, Engine, Refusal, canonical, case::Case, idempotency};
+use crate::{Code, Confirming, Engine, Refusal, canonical, case::Case, idempotency, refusal::Cause};
 
 /// An approver must see all that they approve.
 const MAX_ARGUMENTS: usize = 1 << 20;
-const MAX_REASON: usize = 2000;
 const MAX_QUESTION: usize = 8192;
 /// How long a call is held for a user who has the question before them. Clients give up at a minute.
 const CONFIRM_HOLD: Duration = Duration::from_secs(50);
@@ -114,7 +113,7 @@ impl<'a> Need<'a> {
             Err(Declined::TooMany) => {
                 let message =
                     "Too many of your calls already wait for approval; make no more such calls, and tell the user.";
-                Err(Refusal::new(Code::QuotaExceeded, "approvals", message))
+                Err(Refusal::new(Code::QuotaExceeded, "approvals", message).because_of(Cause::Circumstance))
             }
             _ => Err(Refusal::unavailable("approvals")),
         }
@@ -196,7 +195,7 @@ impl<'a> Need<'a> {
 
     /// As the tool would get them.
     fn arguments(&self) -> String {
-        self.case.revision.masker.json(&self.case.arguments.sent, &self.case.arguments.value).into_owned()
+        self.case.masker().json(&self.case.arguments.sent, &self.case.arguments.value).into_owned()
     }
 
     /// `None` if it would be too long for a dialog.
@@ -224,10 +223,10 @@ impl<'a> Need<'a> {
             tenant: caller.tenant.clone(),
             user: caller.user.clone(),
             agent: caller.agent.clone(),
-            conversation: revision.masker.text(&conversation.name.id).into(),
+            conversation: conversation.recorded_id(revision),
             issuer: caller.issuer().into(),
             subject: caller.subject().into(),
-            reason: revision.masker.text(call.reason).chars().take(MAX_REASON).collect(),
+            reason: self.case.reason(),
             rule: self.rule().into(),
             why: self.is_unsure.then(|| UNSURE.into()).into_iter().chain(why).collect(),
             waiting_for: self.groups.iter().map(|&group| group.into()).collect(),

@@ -7,10 +7,7 @@ use content::{
 use policy::{Definition, Policy, Tool};
 use serde_json::{Map, Value};
 
-use crate::{Code, Refusal};
-
-/// Longer arguments are recorded as a string of their first this many bytes.
-const MAX_RECORDED: usize = 64 << 10;
+use crate::{Code, Refusal, refusal::Cause};
 
 pub(crate) struct Arguments<'a> {
     /// As the tool will see them.
@@ -18,40 +15,52 @@ pub(crate) struct Arguments<'a> {
     /// The caller's own bytes, unless `set_args` changed them.
     pub(crate) sent: Cow<'a, str>,
     /// As received, masked.
-    pub(crate) recorded: Cow<'a, str>,
+    pub(crate) masked: Cow<'a, str>,
     /// What `set_args` filled in, masked.
-    pub(crate) recorded_set_args: String,
+    pub(crate) masked_set_args: String,
+    /// The values that are secrets by their names.
+    pub(crate) secrets: Vec<String>,
     /// Arguments that are there only because `set_args` put them there.
     added: Vec<&'a str>,
     unreadable: Option<String>,
 }
 
 impl<'a> Arguments<'a> {
-    pub(crate) fn read(text: &'a str, max_depth: usize, masker: &Masker) -> Self {
-        let parsed = json::parse(text, max_depth).map_err(|error| error.to_string());
-        let recorded = match &parsed {
-            Ok(value) => masker.json(text, value),
+    pub(crate) fn read(text: &'a str, max_depth: usize, masker: Option<&Masker>) -> Self {
+        let (parsed, mut secrets) = (json::parse(text, max_depth), Vec::new());
+        let masked = match (&parsed, masker) {
+            (Ok(value), Some(masker)) => match masker.json(text, value) {
+                Cow::Owned(_) => {
+                    content::find_secrets(value, false, &mut secrets);
+                    masker.and(&secrets).json(text, value)
+                }
+                untouched => untouched,
+            },
+            (Ok(_), None) => text.into(),
             // Text that does not parse cannot be searched for secrets by their names.
-            Err(_) => json::quote(&format!("[{} unreadable bytes]", text.len())).into(),
-        };
-        let recorded = match recorded.get(..recorded.floor_char_boundary(MAX_RECORDED)) {
-            Some(head) if head.len() < recorded.len() => {
-                json::quote(&format!("{head}[cut; {} bytes in all]", text.len())).into()
-            }
-            _ => recorded,
+            (Err(_), _) => json::quote(&format!("[{} unreadable bytes]", text.len())).into(),
         };
         let (value, unreadable) = match parsed {
             Ok(value) if value.is_object() => (value, None),
             Ok(_) => (Value::Null, Some("they are not an object".into())),
-            Err(error) => (Value::Null, Some(error)),
+            Err(error) => (Value::Null, Some(error.to_string())),
         };
-        Self { value, sent: text.into(), recorded, recorded_set_args: String::new(), added: Vec::new(), unreadable }
+        Self {
+            value,
+            sent: text.into(),
+            masked,
+            masked_set_args: String::new(),
+            secrets,
+            added: Vec::new(),
+            unreadable,
+        }
     }
 
     pub(crate) fn require_readable(&self) -> Result<(), Refusal> {
-        self.unreadable
-            .as_ref()
-            .map_or(Ok(()), |error| Err(Refusal::invalid("json", &format!("the JSON cannot be used: {error}"))))
+        let refusal = |error| {
+            Refusal::invalid("json", &format!("the JSON cannot be used: {error}")).because_of(Cause::Circumstance)
+        };
+        self.unreadable.as_ref().map_or(Ok(()), |error| Err(refusal(error)))
     }
 
     /// Applies `set_args`. What the caller sent under the same names is replaced.
@@ -71,15 +80,17 @@ impl<'a> Arguments<'a> {
         let sent = object.text().into_owned();
         drop(object);
         let set = Value::Object(set);
-        (self.sent, self.recorded_set_args) = (sent.into(), masker.json(&set.to_string(), &set).into_owned());
+        content::find_secrets(&set, false, &mut self.secrets);
+        (self.sent, self.masked_set_args) = (sent.into(), masker.json(&set.to_string(), &set).into_owned());
     }
 
-    /// Stage 3.
+    /// Stage 3. A replay has no `definition`, and without `is_live` leaves alone what only that could tell.
     pub(crate) fn validate(
         &self,
         policy: &Policy,
         tool: &Tool,
         definition: Option<&Definition>,
+        is_live: bool,
     ) -> Result<(), Refusal> {
         let setting = |key: &str| format!("tools.{}.{key}", tool.name);
         let names = || self.value.as_object().into_iter().flat_map(Map::keys).map(String::as_str);
@@ -91,17 +102,18 @@ impl<'a> Arguments<'a> {
             return Err(Refusal::invalid(setting("allow_params"), &format!("`{extra:.100}` is not allowed, {others}")));
         }
         // Go's decoder would take `Amount` for `amount`, which a rule on `args.amount` never saw.
-        if let Some(twin) = self.case_twin(policy, tool, definition) {
+        if is_live && let Some(twin) = self.case_twin(policy, tool, definition) {
             return Err(Refusal::invalid(
                 "json",
                 &format!("`{twin:.100}` differs from another argument's name only in case"),
-            ));
+            )
+            .because_of(Cause::Circumstance));
         }
         if let Some(max) = tool.max_depth.filter(|&max| json::depth(&self.value) > max) {
             return Err(Refusal::invalid("content.max_depth", &format!("they are nested more than {max} levels deep")));
         }
         match definition.map(|definition| definition.check(&self.value)) {
-            Some(Ok(Err(fault))) => return Err(Refusal::invalid("schema", &fault)),
+            Some(Ok(Err(fault))) => return Err(Refusal::invalid("schema", &fault).because_of(Cause::Circumstance)),
             Some(Err(fault)) => {
                 let message =
                     format!("The tool's own schema cannot be used ({fault:.200}); do not retry, and tell the user.");

@@ -1,4 +1,7 @@
 use identity::Caller;
+use serde::{Deserialize, Serialize};
+
+use crate::Parent;
 
 /// One tool call, as every door presents it.
 pub struct Call<'a> {
@@ -13,9 +16,24 @@ pub struct Call<'a> {
     pub arguments: &'a str,
     /// The key that came with the request. The policy's own goes before it.
     pub idempotency_key: Option<&'a str>,
+    pub about: About<'a>,
+    pub attendant: &'a dyn Attendant,
+}
+
+/// What a client says of a call. It is recorded, and decides nothing.
+#[derive(Clone, Copy, Default)]
+pub struct About<'a> {
     /// Why the model says it makes the call.
     pub reason: &'a str,
-    pub attendant: &'a dyn Attendant,
+    pub by_person: bool,
+    /// The model's id for the call.
+    pub tool_call_id: &'a str,
+    pub parent: Option<Parent>,
+    pub trace_state: &'a str,
+    /// The context of the request that carried the call, where the call has one of its own.
+    pub link: Option<Parent>,
+    pub request_id: &'a str,
+    pub protocol_version: &'a str,
 }
 
 /// What a door can do for its client while a call is under way.
@@ -43,7 +61,7 @@ pub enum Confirming {
     WithTheAnswer,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Door {
     Mcp,
     Grpc,
@@ -62,6 +80,11 @@ impl Door {
 }
 
 impl<'a> Call<'a> {
+    pub fn new(caller: &'a Caller, address: &'a str, door: Door, tool: &'a str, arguments: &'a str) -> Self {
+        let (conversation, idempotency_key, about) = Default::default();
+        Self { caller, address, door, conversation, tool, arguments, idempotency_key, about, attendant: &() }
+    }
+
     pub(crate) fn client(&self) -> &'a str {
         self.caller.client.as_deref().unwrap_or(self.address)
     }

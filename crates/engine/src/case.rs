@@ -1,11 +1,17 @@
 //! One call on its way through the stages that need no I/O.
 
+use std::borrow::Cow;
+
+use content::Masker;
 use policy::{Definition, Denied, Mode, Tool, Vars};
 use uuid::Uuid;
 
 use crate::{
     Call, Code, Engine, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation,
+    refusal::Cause,
 };
+
+const MAX_REASON: usize = 4096;
 
 pub(crate) struct Case<'a> {
     pub(crate) id: Uuid,
@@ -20,6 +26,10 @@ pub(crate) struct Case<'a> {
     is_filled: bool,
     /// It is refused even under `mode: observe`.
     pub(crate) is_halted: bool,
+    /// In a replay, the paths of the values that the record lacks. `None` for a live call.
+    pub(crate) unknown: Option<&'a [String]>,
+    /// A replay cannot decide it, and charges it what it can.
+    pub(crate) is_presumed: bool,
 }
 
 /// Where a call goes.
@@ -30,18 +40,25 @@ pub(crate) struct Route<'a> {
 }
 
 impl<'a> Case<'a> {
-    pub(crate) fn open(revision: &'a Revision, call: &'a Call<'a>, max_json_depth: usize, id: Uuid) -> Self {
+    pub(crate) fn open(
+        revision: &'a Revision,
+        call: &'a Call<'a>,
+        max_json_depth: usize,
+        unknown: Option<&'a [String]>,
+    ) -> Self {
         Self {
-            id,
+            id: Uuid::now_v7(),
             at_us: crate::records::now_us(),
             revision,
             call,
             conversation: Conversation::of(&revision.policy.name, call),
             tool: revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
-            arguments: Arguments::read(call.arguments, max_json_depth, &revision.masker),
+            arguments: Arguments::read(call.arguments, max_json_depth, unknown.is_none().then_some(&revision.masker)),
             allowed_by: "",
             is_filled: false,
             is_halted: false,
+            unknown,
+            is_presumed: false,
         }
     }
 
@@ -55,7 +72,8 @@ impl<'a> Case<'a> {
                 Code::NotAllowed,
                 "identity",
                 "Your token has been revoked; do not retry, and tell the user.",
-            ));
+            )
+            .because_of(Cause::Accident));
         }
         let tool = self.tool.ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
         self.arguments.require_readable()?;
@@ -65,7 +83,9 @@ impl<'a> Case<'a> {
         self.arguments.fill(filled, &self.revision.masker);
         self.is_filled = true;
         self.allowed_by = self.authorize(tool)?;
-        self.arguments.validate(&self.revision.policy, tool, self.definition(tool))?;
+        tool.require_known(&self.vars(tool))
+            .map_err(|fault| Refusal::unevaluable(&format!("tools.{}.params", tool.name), &fault))?;
+        self.arguments.validate(&self.revision.policy, tool, self.definition(tool), self.unknown.is_none())?;
         Admission::plan(self, tool, engine.breakers.pass(self, tool)?)
     }
 
@@ -102,7 +122,25 @@ impl<'a> Case<'a> {
 
     pub(crate) fn vars<'s>(&'s self, tool: &'s Tool) -> Vars<'s> {
         let (caller, client, name) = (self.call.caller, self.call.client(), self.call.tool);
-        Vars { caller, client, name, tool, args: Some(&self.arguments.value), now_us: self.at_us }
+        Vars {
+            caller,
+            client,
+            name,
+            tool,
+            args: Some(&self.arguments.value),
+            now_us: self.at_us,
+            unknown: self.unknown.unwrap_or_default(),
+        }
+    }
+
+    /// It also knows the secrets among the call's own arguments.
+    pub(crate) fn masker(&self) -> Cow<'_, Masker> {
+        self.revision.masker.and(&self.arguments.secrets)
+    }
+
+    /// The model's reason, masked and bounded.
+    pub(crate) fn reason(&self) -> String {
+        self.masker().excerpt(self.call.about.reason, MAX_REASON).0.into_owned()
     }
 
     fn authorize(&self, tool: &'a Tool) -> Result<&'a str, Refusal> {

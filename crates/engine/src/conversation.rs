@@ -2,12 +2,13 @@
 
 use std::{borrow::Cow, sync::Arc};
 
-use api::StoppedFilter;
-use ledger::{Digest, Key, Op, Standing, Step, Verdict};
+use api::{Entry, StoppedFilter, record::Event};
+use ledger::{Digest, Key, Op, Stamp, Standing, Step, Verdict};
+use policy::Policy;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Call, Code, Engine, Refusal, case::Case};
+use crate::{Call, Code, Engine, Refusal, Revision, canonical, entries, refusal::Cause};
 
 /// Calls without an id form one conversation, whose caps start afresh after this long without one.
 const IDLE_MS: u64 = 30 * 60_000;
@@ -16,7 +17,7 @@ const MAX_ID: usize = 256;
 pub use api::Conversation as Resumed;
 
 /// Always of one tenant and user, so that nobody can reach into another's by naming its id.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Name<'a> {
     tenant: Cow<'a, str>,
     user: Cow<'a, str>,
@@ -25,6 +26,7 @@ pub(crate) struct Name<'a> {
     pub(crate) id: Cow<'a, str>,
 }
 
+#[derive(Clone)]
 pub(crate) struct Conversation<'a> {
     pub(crate) name: Name<'a>,
     pub(crate) key: Key,
@@ -43,6 +45,20 @@ impl<'a> Conversation<'a> {
         Self { key: name.key(policy), name }
     }
 
+    pub(crate) fn into_owned(self) -> Conversation<'static> {
+        let Name { tenant, user, agent, id } = self.name;
+        let [tenant, user, agent, id] = [tenant, user, agent, id].map(|text| text.into_owned().into());
+        Conversation { name: Name { tenant, user, agent, id }, key: self.key }
+    }
+
+    /// Its id, masked. Two that mask alike stay two.
+    pub(crate) fn recorded_id(&self, revision: &Revision) -> String {
+        match revision.masker.text(&self.name.id) {
+            Cow::Borrowed(id) => id.into(),
+            Cow::Owned(masked) => masked + canonical::keyed(revision.keys.fact_key(), &[&self.name.id]).as_str(),
+        }
+    }
+
     pub(crate) fn idle_ms(&self) -> Option<u64> {
         self.name.id.is_empty().then_some(IDLE_MS)
     }
@@ -50,6 +66,16 @@ impl<'a> Conversation<'a> {
     /// What tells it from the user's other conversations.
     pub(crate) fn parts(&self) -> [&str; 2] {
         [&self.name.agent, &self.name.id]
+    }
+}
+
+impl Call<'_> {
+    /// Whether its conversation is among the first `percent` of those of `policy`. A wider share holds a narrower one.
+    pub fn is_within(&self, policy: &str, percent: u32) -> bool {
+        let Key { tag, name } = Conversation::of(policy, self).key;
+        let mut digester = ledger::Digester::default();
+        [tag, name].iter().for_each(|part| digester.part(part.as_str().as_bytes()));
+        digester.number() % 100 < percent.into()
     }
 }
 
@@ -92,22 +118,23 @@ pub(crate) fn step_id(call: Uuid, purpose: &str) -> Digest {
 impl Engine {
     /// Counts a refusal against its conversation, and returns what to answer: in a conversation that
     /// is stopped, or that this stops, it is `conversation_stopped`.
-    pub(crate) async fn count_refusal(&self, case: &Case<'_>, refusal: Refusal) -> Refusal {
-        // A halt, a breaker or a race for an approval is not the conversation's doing, and must not leave it stopped.
-        if refusal.retryable
-            || matches!(refusal.code, Code::Halted | Code::BreakerOpen)
-            || refusal.code == Code::IdempotencyConflict && refusal.rule == "approvals"
-        {
+    pub(crate) async fn count_refusal(
+        &self,
+        policy: &Policy,
+        conversation: &Conversation<'_>,
+        refusal: Refusal,
+        stamp: &mut Stamp,
+    ) -> Refusal {
+        if refusal.retryable || refusal.cause == Cause::Accident {
             return refusal;
         }
-        let policy = &case.revision.policy;
+        let (id, cause) = (Uuid::now_v7(), refusal.cause);
         let stops = refusal.code == Code::ConversationStopped;
         // A call that only met an earlier stop must not stop again what was resumed meanwhile.
         let stop = stops && refusal.rule != crate::admission::ALREADY_STOPPED;
-        let op =
-            Op::Refusal { idle_ms: case.conversation.idle_ms(), max_refusals: policy.conversation.max_refusals, stop };
+        let op = Op::Refusal { idle_ms: conversation.idle_ms(), max_refusals: policy.conversation.max_refusals, stop };
         let Ok(Verdict::Applied(readings)) =
-            self.ledger.apply(&single(case.id, "refusal", case.conversation.key, op)).await
+            self.ledger.apply_stamped(&single(id, "refusal", conversation.key, op), stamp).await
         else {
             return refusal;
         };
@@ -116,35 +143,45 @@ impl Engine {
             return refusal;
         }
         // At every such call, so that the roster keeps it as long as the stop lasts.
-        let member = serde_json::to_string(&case.conversation.name).unwrap_or_default();
-        self.ledger.apply(&single(case.id, "enrol", stopped_roster(&policy.name), Op::Enrol { member })).await.ok();
+        let member = serde_json::to_string(&conversation.name).unwrap_or_default();
+        self.ledger.apply(&single(id, "enrol", stopped_roster(&policy.name), Op::Enrol { member })).await.ok();
         if !is(Standing::JustStopped) {
-            return Refusal::stopped(crate::admission::ALREADY_STOPPED);
+            return Refusal::stopped(crate::admission::ALREADY_STOPPED).because_of(cause);
         }
-        let refusal = if stops { refusal } else { Refusal::stopped("conversation.max_refusals") };
-        self.alerts.raise(&format!("`{}` stopped a conversation", refusal.rule), case.call);
-        refusal
+        let refusal = if stops { refusal } else { Refusal::stopped("conversation.max_refusals").because_of(cause) };
+        Refusal { has_stopped: true, ..refusal }
     }
 
-    /// Revives the stopped conversations of `policy` that match `filter`, with fresh caps.
-    pub async fn resume(&self, policy: &str, filter: &StoppedFilter) -> Result<Vec<Resumed>, ledger::Error> {
+    /// Revives the stopped conversations that match `filter`, with fresh caps.
+    pub async fn resume(&self, revision: &Revision, filter: &StoppedFilter) -> Result<Vec<Resumed>, ledger::Error> {
+        let policy = &revision.policy.name;
         let members = self.ledger.roster(&stopped_roster(policy), filter.since_ms).await?;
         let names = members.iter().filter_map(|member| serde_json::from_str::<Name>(member).ok());
-        let names: Vec<_> = names.filter(|name| name.matches(filter)).collect();
-        let mut resumed = Vec::new();
-        for names in names.chunks(100) {
-            let ops = names.iter().map(|name| (name.key(policy), Op::Resume { since_ms: filter.since_ms })).collect();
-            let Verdict::Applied(readings) =
-                self.ledger.apply(&Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops })).await?
-            else {
+        let found: Vec<_> = names
+            .filter(|name| name.matches(filter))
+            .map(|name| Conversation { key: name.key(policy), name })
+            .collect();
+        let (mut resumed, mut stamp) = (Vec::new(), Stamp::default());
+        for found in found.chunks(100) {
+            let ops = found.iter().map(|it| (it.key, Op::Resume { since_ms: filter.since_ms })).collect();
+            let step = Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops });
+            let Verdict::Applied(readings) = self.ledger.apply_stamped(&step, &mut stamp).await? else {
                 return Err(ledger::Error::Unavailable("Redis took too long".into()));
             };
-            resumed.extend(names.iter().zip(readings).filter(|&(_, reading)| reading == 1).map(|(name, _)| Resumed {
-                tenant: name.tenant.to_string(),
-                user: name.user.to_string(),
-                agent: name.agent.to_string(),
-                id: name.id.to_string(),
-            }));
+            for (conversation, _) in found.iter().zip(readings).filter(|&(_, reading)| reading == 1) {
+                let Name { tenant, user, agent, id } = conversation.clone().name;
+                let it = Resumed { tenant: tenant.into(), user: user.into(), agent: agent.into(), id: id.into() };
+                let entry = Entry {
+                    tenant: it.tenant.clone(),
+                    user: it.user.clone(),
+                    agent: it.agent.clone(),
+                    conversation: conversation.recorded_id(revision),
+                    order: stamp.order,
+                    ..entries::new("resume")
+                };
+                self.records.keep(Event::Entry(entry)).ok();
+                resumed.push(it);
+            }
         }
         Ok(resumed)
     }

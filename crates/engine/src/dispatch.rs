@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tower::retry::budget::{Budget, TpsBudget};
 
 use crate::{
-    Code, Refusal, Status,
+    Code, Parent, Refusal, Status,
     case::{Case, Route},
     permit::Permit,
 };
@@ -20,6 +20,9 @@ pub trait Dispatch: Sync {
     type Reply: Send + Sync;
 
     fn send(&self, target: Target<'_>) -> impl Future<Output = Result<(Self::Reply, Status), Failure>> + Send;
+
+    /// The credentials of `upstream` that are this caller's own, to keep out of records.
+    fn secrets(&self, upstream: &str, caller: &Caller) -> Vec<String>;
 
     fn keep(reply: &Self::Reply) -> KeptResult;
 
@@ -53,6 +56,8 @@ pub struct Target<'a> {
     pub arguments: &'a str,
     pub values: &'a Value,
     pub idempotency_key: Option<&'a str>,
+    /// The span of this call, if spans are exported.
+    pub parent: Option<Parent>,
 }
 
 /// Why an upstream gave no answer.
@@ -120,6 +125,7 @@ pub(crate) async fn execute<D: Dispatch>(
         arguments: &case.arguments.sent,
         values: &case.arguments.value,
         idempotency_key: permit.ticket().idempotency_key(),
+        parent: permit.ticket().watched.as_ref().and_then(|watched| watched.outgoing()),
     };
     let timeout = Duration::from_millis(permit.ticket().timeout_ms);
     let timed_out = |_| {

@@ -11,6 +11,7 @@ use crate::{
     Code, Engine, Refusal, canonical,
     case::Case,
     conversation::{single, step_id},
+    refusal::Cause,
 };
 
 const MAX_KEPT: usize = 1 << 20;
@@ -96,5 +97,5 @@ pub(crate) fn conflict(tool: &str) -> Refusal {
 /// For a repeat that cannot be given the first call's result.
 pub(crate) fn already_sent(tool: &str) -> Refusal {
     let message = format!("This call to `{tool}` has been sent already; do not repeat it, and check its effect.");
-    Refusal::new(Code::IdempotencyConflict, "idempotency", message)
+    Refusal::new(Code::IdempotencyConflict, "idempotency", message).because_of(Cause::Circumstance)
 }

@@ -4,9 +4,8 @@
 use std::time::Duration;
 
 use api::{KeptResult, consult_request::Request};
-use ledger::{NoSlot, Slot, Wanted};
+use ledger::{NoSlot, Slot, Stamp, Wanted};
 use tokio::time::sleep;
-use uuid::Uuid;
 
 use crate::{
     Code, Declined, Door, Engine, Refusal,
@@ -15,13 +14,16 @@ use crate::{
     case::Case,
     idempotency,
     load::Share,
+    refusal::Cause,
 };
 
 const LONGEST_POLL: Duration = Duration::from_millis(100);
 
 /// What one call carries from one wait to the next. Dropping it frees all that it holds.
+#[derive(Default)]
 pub struct Journey<'a> {
-    pub(crate) id: Uuid,
+    /// Of the latest step that judged the call.
+    pub(crate) stamp: Stamp,
     pub(crate) share: Option<Share<'a>>,
     pub(crate) slots: Vec<Slot>,
     pub(crate) grant: Option<Grant>,
@@ -34,13 +36,6 @@ pub(crate) enum Cleared<T> {
     Go(T),
     Repeat(KeptResult),
     Again,
-}
-
-impl Default for Journey<'_> {
-    fn default() -> Self {
-        let (share, slots, grant, approval_id, has_taken_approval, polled_for) = Default::default();
-        Self { id: Uuid::now_v7(), share, slots, grant, approval_id, has_taken_approval, polled_for }
-    }
 }
 
 impl Journey<'_> {
@@ -59,7 +54,7 @@ impl Engine {
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
         if admission.asks.is_empty() && admission.slots.is_empty() && journey.grant.is_none() {
-            match admission.apply(self).await {
+            match admission.apply(self, &mut journey.stamp).await {
                 Ok(admitted) => return Ok(Cleared::Go(admitted)),
                 Err(Stop::Refused(refusal)) => return Err(refusal),
                 Err(_) => {}
@@ -74,7 +69,7 @@ impl Engine {
         mut admission: Admission<'_>,
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
-        let (stop, is_unsure) = admission.foresee(self, true).await;
+        let (stop, is_unsure) = admission.foresee(self, true, &mut journey.stamp).await;
         let (name, need) = (case.call.tool, Need::of(case, admission.tool, &admission.asks, is_unsure));
         let is_granted = |need: &Need| journey.grant.as_ref().is_some_and(|grant| grant.binding == need.binding);
         let is_filed = matches!(case.call.door, Door::Approval);
@@ -138,7 +133,7 @@ impl Engine {
                 }
             }
         }
-        let admitted = match admission.apply(self).await {
+        let admitted = match admission.apply(self, &mut journey.stamp).await {
             Ok(admitted) => admitted,
             Err(Stop::Refused(refusal)) => return Err(refusal),
             Err(_) => return Ok(Cleared::Again),
@@ -160,13 +155,13 @@ fn gone(tool: &str) -> Refusal {
     let message = format!(
         "The approval of this call to `{tool}` was used by another try, or has lapsed; do not repeat it, and check its effect."
     );
-    Refusal::new(Code::IdempotencyConflict, "approvals", message)
+    Refusal::new(Code::IdempotencyConflict, "approvals", message).because_of(Cause::Accident)
 }
 
 fn no_slot(limit: &str, no: &NoSlot) -> Refusal {
     let message = format!("The call did not run, because all slots of `{limit}` are busy; try again in a moment.");
     match no {
-        NoSlot::Full => Refusal::new(Code::RateLimited, limit, message).retry_around(2000),
+        NoSlot::Full => Refusal::new(Code::RateLimited, limit, message).because_of(Cause::Accident).retry_around(2000),
         NoSlot::TimedOut => Refusal::new(Code::QueueTimeout, limit, message).retry_around(2000),
         NoSlot::Unavailable => Refusal::unavailable("ledger"),
     }

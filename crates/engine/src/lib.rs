@@ -11,6 +11,7 @@ mod canonical;
 mod case;
 mod conversation;
 mod dispatch;
+mod entries;
 mod halts;
 mod idempotency;
 mod journey;
@@ -18,39 +19,46 @@ mod load;
 mod permit;
 mod records;
 mod refusal;
+pub mod replay;
 mod revision;
+mod telemetry;
 
 use std::sync::Arc;
 
 use admission::{Spent, Stop};
 use alerts::Alerts;
-use api::KeptResult;
+use api::{Decision, KeptResult, record::Event};
 use approval::Need;
 pub use approval::{Approvals, Consulted, Declined, FiledCall};
 use arc_swap::ArcSwap;
 pub use breakers::Breakers;
-pub use call::{Attendant, Call, Confirming, Door};
+pub use call::{About, Attendant, Call, Confirming, Door};
 use case::Case;
 pub use conversation::Resumed;
 use dispatch::Retries;
 pub use dispatch::{Dispatch, Failure, Reach, Target};
+pub use entries::Strangers;
 use foldhash::HashSet;
 use halts::Halts;
 pub use idempotency::bounded;
 use identity::Caller;
 use journey::Cleared;
 pub use journey::Journey;
-use ledger::Ledger;
+use ledger::{Ledger, Stamp};
 use load::Load;
 use permit::Permit;
 pub use permit::{Status, Ticket};
 pub use records::Records;
+use refusal::Cause;
 pub use refusal::{Code, Refusal};
 pub use revision::{Revision, Unidentified};
+pub use telemetry::{Parent, Telemetry, gauge};
 
 pub struct Engine {
     ledger: Ledger,
     records: Arc<dyn Records>,
+    telemetry: Telemetry,
+    strangers: Strangers,
     alerts: Alerts,
     halts: ArcSwap<Halts>,
     /// The fingerprints of revoked tokens.
@@ -83,20 +91,33 @@ impl Engine {
         ledger: Ledger,
         records: Arc<dyn Records>,
         approvals: Arc<dyn Approvals>,
+        telemetry: Telemetry,
         max_calls: usize,
         max_json_depth: usize,
     ) -> Self {
-        let ((alerts, halts, revoked, breakers, retries), load) = (Default::default(), Load::new(max_calls));
-        Self { ledger, records, alerts, halts, revoked, breakers, approvals, retries, load, max_json_depth }
+        let ((strangers, alerts, halts, revoked, breakers, retries), load) = (Default::default(), Load::new(max_calls));
+        Self {
+            ledger,
+            records,
+            telemetry,
+            strangers,
+            alerts,
+            halts,
+            revoked,
+            breakers,
+            approvals,
+            retries,
+            load,
+            max_json_depth,
+        }
     }
 
     pub fn approvals(&self) -> &dyn Approvals {
         &*self.approvals
     }
 
-    /// Whether no call is in progress.
-    pub fn is_idle(&self) -> bool {
-        self.load.is_idle()
+    pub fn calls_in_progress(&self) -> usize {
+        self.load.calls()
     }
 
     pub fn ledger(&self) -> &Ledger {
@@ -117,12 +138,27 @@ impl Engine {
     }
 
     /// Stage 1. Only a verified token says who is calling.
-    pub async fn identify(&self, revision: &Revision, token: Option<&[u8]>) -> Result<Arc<Caller>, Unidentified> {
-        let caller = revision.identify(token).await?;
-        if self.revoked.load().contains(&caller.fingerprint) {
-            return Err(Unidentified::Invalid("the token has been revoked".into()));
-        }
-        Ok(caller)
+    pub async fn identify(
+        &self,
+        revision: &Revision,
+        token: Option<&[u8]>,
+        door: Door,
+        address: &str,
+    ) -> Result<Arc<Caller>, Unidentified> {
+        let unidentified = match revision.identify(token).await {
+            Ok(caller) if self.revoked.load().contains(&caller.fingerprint) => {
+                Unidentified::Invalid("the token has been revoked".into())
+            }
+            Ok(caller) => return Ok(caller),
+            Err(unidentified) => unidentified,
+        };
+        let why = match &unidentified {
+            Unidentified::NoToken => "there is no token",
+            Unidentified::Invalid(why) | Unidentified::Unavailable(why) => why,
+        };
+        self.telemetry.unidentified(door);
+        self.strangers.note(door.name(), address, why).map(|entry| self.records.keep(Event::Entry(entry)));
+        Err(unidentified)
     }
 
     /// Decides `call`, and runs it on its upstream. `None` means that it has waited for something:
@@ -134,9 +170,9 @@ impl Engine {
         journey: &mut Journey<'e>,
         dispatch: &D,
     ) -> Result<Option<D::Reply>, Refusal> {
-        let mut case = Case::open(revision, call, self.max_json_depth, journey.id);
+        let mut case = Case::open(revision, call, self.max_json_depth, None);
         let route = case.route();
-        let (permit, spent) = match self.decide(&mut case, journey, route.as_ref().err()).await? {
+        let (mut permit, spent) = match self.decide(&mut case, journey, route.as_ref().err()).await? {
             Cleared::Go(permitted) => permitted,
             Cleared::Repeat(kept) => return Ok(Some(dispatch.replay(kept))),
             Cleared::Again => return Ok(None),
@@ -146,18 +182,16 @@ impl Engine {
         if permit.ticket().writes || !journey.slots.is_empty() {
             call.attendant.see_through();
         }
-        let result = dispatch::execute(dispatch, &self.retries, &permit, &case, route?).await;
+        let route = route?;
+        permit.send_off(dispatch.secrets(route.upstream, call.caller));
+        let result = dispatch::execute(dispatch, &self.retries, &permit, &case, route).await;
         journey.slots.clear();
         match result {
             Ok((reply, status)) => {
-                permit.close(status, &revision.keys, || D::keep(&reply)).await;
+                permit.close(status, revision, D::keep(&reply)).await;
                 Ok(Some(reply))
             }
-            Err(failure) => {
-                let (status, refusal) = failure.explain(call.tool, permit.ticket().writes);
-                Box::pin(permit.fail(status, failure.reach, &revision.masker.text(&failure.detail))).await;
-                Err(refusal)
-            }
+            Err(failure) => Err(Box::pin(permit.fail(&failure, revision)).await),
         }
     }
 
@@ -168,7 +202,7 @@ impl Engine {
         call: &Call<'_>,
         journey: &mut Journey<'e>,
     ) -> Result<Option<Begun>, Refusal> {
-        let mut case = Case::open(revision, call, self.max_json_depth, journey.id);
+        let mut case = Case::open(revision, call, self.max_json_depth, None);
         Ok(match self.decide(&mut case, journey, None).await? {
             Cleared::Go((permit, spent)) => {
                 let ticket = permit.hand_over(std::mem::take(&mut journey.slots)).await?;
@@ -185,21 +219,19 @@ impl Engine {
         if ticket.has_expired() {
             let failure =
                 Failure { reach: Reach::Unknown, detail: "it was reported after its permit had expired".into() };
-            let (status, refusal) = failure.explain(&ticket.tool, ticket.writes);
-            Permit::new(self, ticket).fail(status, failure.reach, &failure.detail).await;
-            return Err(refusal);
+            return Err(Permit::new(self, ticket).fail(&failure, revision).await);
         }
         let status = if result.is_error { Status::Error } else { Status::Ok };
-        Permit::new(self, ticket).close(status, &revision.keys, || result).await;
+        Permit::new(self, ticket).close(status, revision, result).await;
         Ok(())
     }
 
     /// What would happen to `call` now. Spends nothing and records nothing.
     pub async fn check(&self, revision: &Revision, call: &Call<'_>) -> Explanation {
-        let mut case = Case::open(revision, call, self.max_json_depth, uuid::Uuid::nil());
+        let mut case = Case::open(revision, call, self.max_json_depth, None);
         let (refusal, limits) = match case.examine(self) {
             Ok(mut admission) => {
-                let refusal = match admission.foresee(self, false).await {
+                let refusal = match admission.foresee(self, false, &mut Stamp::default()).await {
                     (Some(Stop::Refused(refusal)), _) => Some(refusal),
                     (Some(_), _) => Some(idempotency::already_sent(call.tool)),
                     (None, is_unsure) => {
@@ -225,45 +257,66 @@ impl Engine {
         journey: &mut Journey<'e>,
         unroutable: Option<&Refusal>,
     ) -> Result<Cleared<(Permit<'e>, Option<Spent<'e>>)>, Refusal> {
+        journey.stamp = Stamp::default();
         let share = journey.share.take().map_or_else(|| self.load.admit(case.conversation.key.tag), Ok);
         let has_room = share.map(|share| journey.share = Some(share)).inspect_err(|_| case.is_halted = true);
         let cleared = match has_room.and_then(|()| case.examine(self)) {
             // After authorization, so that only a caller who may use the tool learns of its upstream.
-            Ok(_) if let Some(refusal) = unroutable => Err(refusal.clone()),
+            Ok(_) if let Some(refusal) = unroutable => Err(refusal.clone().because_of(Cause::Circumstance)),
             // Last, so that a call refused for any other reason spends nothing.
             Ok(admission) => self.clear(case, admission, journey).await,
             Err(refusal) => Err(refusal),
         };
+        let mut counted = Stamp::default();
         let mut admitted = match cleared {
             Ok(Cleared::Go(admitted)) => Ok(admitted),
             Ok(Cleared::Again) => return Ok(Cleared::Again),
             Ok(Cleared::Repeat(kept)) if kept.form.is_empty() => Err(idempotency::already_sent(case.call.tool)),
-            Ok(Cleared::Repeat(kept)) => {
-                let decision = records::decision(case, None, false, Vec::new(), journey.approval_id.as_deref());
-                let outcome = records::outcome(case.id, case.at_us, Status::Replayed, "");
-                let recorded = self.records.keep(&decision).and_then(|_| self.records.keep(&outcome));
-                return recorded.map(|_| Cleared::Repeat(kept)).map_err(|_| Refusal::unavailable("audit"));
+            Ok(Cleared::Repeat(kept)) => return self.record_repeat(case, journey).map(|()| Cleared::Repeat(kept)),
+            Err(refusal) => {
+                Err(Box::pin(self.count_refusal(&case.revision.policy, &case.conversation, refusal, &mut counted))
+                    .await)
             }
-            Err(refusal) => Err(Box::pin(self.count_refusal(case, refusal)).await),
         };
-        let alerts = admitted.as_mut().map(|admitted| std::mem::take(&mut admitted.alerts)).unwrap_or_default();
-        alerts.iter().for_each(|alert| self.alerts.raise(alert, case.call));
-
-        let (observed, refusal) = (case.is_observed() && unroutable.is_none(), admitted.as_ref().err());
-        let approval_id = refusal.and_then(|refusal| refusal.approval_id.as_deref()).or(journey.approval_id.as_deref());
-        let recorded = self.records.keep(&records::decision(case, refusal, observed, alerts, approval_id));
+        let observed = case.is_observed() && unroutable.is_none();
+        let alerts = match &mut admitted {
+            Ok(admitted) => std::mem::take(&mut admitted.alerts),
+            Err(refusal) => Vec::from_iter(
+                (refusal.has_stopped && !observed).then(|| format!("`{}` stopped a conversation", refusal.rule)),
+            ),
+        };
+        alerts.iter().for_each(|alert| self.alerts.raise(alert, case.call.caller));
+        let decision = Decision {
+            observed,
+            alerts,
+            counted_order: counted.order,
+            ..records::decision(case, journey, admitted.as_ref().err())
+        };
+        let watched = self.telemetry.decided(case, &decision);
+        let recorded = self.records.keep(Event::Decision(decision));
         let admitted = match admitted {
             Err(refusal) if !observed => return Err(refusal),
             admitted => admitted.ok(),
         };
         let (spent, settlement) = admitted.map(|admitted| (admitted.spent, admitted.settlement)).unzip();
+        let mut ticket = Ticket::new(case, settlement, journey.stamp);
+        ticket.watched = watched;
         let permit = match recorded {
-            Ok(position) => Permit::issue(self, case, settlement, position).await,
+            Ok(position) => Permit::issue(self, case, ticket, position).await,
             Err(error) => Err(error),
         };
         permit.map(|permit| Cleared::Go((permit, spent))).map_err(|error| {
-            self.alerts.raise(&format!("calls are refused because they cannot be recorded: {error}"), case.call);
+            self.alerts.raise(&format!("calls are refused because they cannot be recorded: {error}"), case.call.caller);
             Refusal::unavailable("audit")
         })
+    }
+
+    fn record_repeat(&self, case: &mut Case, journey: &Journey) -> Result<(), Refusal> {
+        let (decision, outcome) =
+            (records::decision(case, journey, None), records::outcome(case.id, case.at_us, Status::Replayed));
+        self.telemetry.ended(self.telemetry.decided(case, &decision), &outcome);
+        let recorded =
+            self.records.keep(Event::Decision(decision)).and_then(|_| self.records.keep(Event::Outcome(outcome)));
+        recorded.map(drop).map_err(|_| Refusal::unavailable("audit"))
     }
 }

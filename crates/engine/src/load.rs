@@ -31,8 +31,8 @@ impl Load {
         Ok(Share(self, user))
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.calls.lock().0 == 0
+    pub(crate) fn calls(&self) -> usize {
+        self.calls.lock().0
     }
 }
 

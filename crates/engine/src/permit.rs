@@ -2,21 +2,22 @@
 
 use std::{io, time::Duration};
 
-use api::KeptResult;
+use api::{KeptResult, Outcome, record::Event};
 use breaker::Ending;
-use identity::{Keyring, Sealed};
-use ledger::{Digest, End, Key, Lease, Op, Slot};
-use policy::Effect;
+use identity::Sealed;
+use ledger::{Digest, End, Key, Lease, Op, Slot, Stamp};
+use policy::{Effect, Sampling};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Engine, Reach, Refusal,
+    Code, Engine, Failure, Reach, Refusal, Revision,
     breakers::Passage,
     case::Case,
     conversation::single,
     idempotency::{Claim, SLACK_MS},
     records::{self, now_us},
+    telemetry::Watched,
 };
 
 /// For a tool that only `mode: observe` lets through.
@@ -40,6 +41,32 @@ pub enum Status {
     Abandoned,
     /// It had run before, and was given that result.
     Replayed,
+}
+
+impl Status {
+    pub(crate) const ALL: [Self; 8] = [
+        Self::Ok,
+        Self::Error,
+        Self::Incomplete,
+        Self::Deferred,
+        Self::Failed,
+        Self::Unknown,
+        Self::Abandoned,
+        Self::Replayed,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Error => "error",
+            Self::Incomplete => "incomplete",
+            Self::Deferred => "deferred",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+            Self::Abandoned => "abandoned",
+            Self::Replayed => "replayed",
+        }
+    }
 }
 
 /// What the ledger must be told when a call ends.
@@ -68,6 +95,12 @@ pub struct Ticket {
     began_us: i64,
     settlement: Option<Settlement>,
     leases: Vec<Lease>,
+    /// How far the ledger's order is ahead of this node's clock, at least.
+    ledger_lead: i64,
+    pub(crate) sampling: Sampling,
+    /// To mask in the result.
+    secrets: Vec<String>,
+    pub(crate) watched: Option<Watched>,
 }
 
 impl Sealed for Ticket {
@@ -75,6 +108,24 @@ impl Sealed for Ticket {
 }
 
 impl Ticket {
+    pub(crate) fn new(case: &Case, settlement: Option<Settlement>, stamp: Stamp) -> Self {
+        let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
+        Self {
+            id: case.id,
+            expires_ms: 0,
+            tool: case.call.tool.into(),
+            writes: effect.writes(),
+            timeout_ms: timeout.as_millis() as u64,
+            began_us: case.at_us,
+            settlement,
+            leases: Vec::new(),
+            ledger_lead: if stamp.order == 0 { 0 } else { stamp.order.cast_signed() - now_us() },
+            sampling: case.revision.policy.audit.sampling(case.tool),
+            secrets: case.arguments.secrets.clone(),
+            watched: None,
+        }
+    }
+
     pub fn has_expired(&self) -> bool {
         self.expires_ms < now_us().unsigned_abs() / 1000
     }
@@ -111,43 +162,39 @@ impl Engine {
 pub(crate) struct Permit<'a> {
     engine: &'a Engine,
     ticket: Ticket,
+    /// Until the call is recorded as ended, or handed over.
     is_open: bool,
+    /// How it ended. This is recorded once the ledger has heard, or the permit is dropped.
+    outcome: Option<Outcome>,
 }
 
 impl<'a> Permit<'a> {
     pub(crate) fn new(engine: &'a Engine, ticket: Ticket) -> Self {
-        Self { engine, ticket, is_open: true }
+        Self { engine, ticket, is_open: true, outcome: None }
     }
 
     /// Waits until the decision, which ends at `position`, is as safe as the tool's effect demands.
-    pub(crate) async fn issue(
-        engine: &'a Engine,
-        case: &Case<'_>,
-        settlement: Option<Settlement>,
-        position: u64,
-    ) -> io::Result<Self> {
-        let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
-        let timeout_ms = timeout.as_millis() as u64;
-        let tool = case.call.tool.into();
-        let ticket = Ticket {
-            id: case.id,
-            expires_ms: 0,
-            tool,
-            writes: effect.writes(),
-            timeout_ms,
-            began_us: case.at_us,
-            settlement,
-            leases: Vec::new(),
-        };
+    pub(crate) async fn issue(engine: &'a Engine, case: &Case<'_>, ticket: Ticket, position: u64) -> io::Result<Self> {
         let mut permit = Self::new(engine, ticket);
-        let safe = if effect == Effect::Irreversible {
+        let safe = if case.tool.is_some_and(|tool| tool.effect == Effect::Irreversible) {
             engine.records.sync(position).await
         } else {
             // The calls that came out of the ledger together get their records in first, and share a write.
             tokio::task::yield_now().await;
             engine.records.write(position)
         };
-        safe.inspect_err(|_| permit.record(Status::Failed, "its decision could not be written")).map(|()| permit)
+        if let Err(error) = safe {
+            let (code, detail) = (Code::Unavailable.name().into(), "its decision could not be written".into());
+            permit.outcome = Some(Outcome { code, detail, ..permit.ending(Status::Failed) });
+            return Err(error);
+        }
+        Ok(permit)
+    }
+
+    /// The call is about to go to its upstream, with `secrets` among its credentials.
+    pub(crate) fn send_off(&mut self, secrets: Vec<String>) {
+        self.ticket.secrets.extend(secrets);
+        self.ticket.watched.iter_mut().for_each(|watched| watched.sent_us = Some(now_us()));
     }
 
     pub(crate) fn ticket(&self) -> &Ticket {
@@ -166,29 +213,48 @@ impl<'a> Permit<'a> {
         Ok(Ticket { leases, ..self.ticket.clone() })
     }
 
-    /// The tool answered. `result` is asked for only if the call has a key.
-    pub(crate) async fn close(self, status: Status, keys: &Keyring, result: impl FnOnce() -> KeptResult) {
+    /// The tool answered.
+    pub(crate) async fn close(self, status: Status, revision: &Revision, result: KeptResult) {
+        let mut outcome = self.ending(status);
+        let is_kept = self.ticket.sampling.keeps(result.is_error, outcome.duration_us);
+        records::add_result(
+            &mut outcome,
+            &result,
+            is_kept.then(|| revision.masker.and(&self.ticket.secrets)).as_deref(),
+        );
         let claim = self.ticket.claim().filter(|_| status != Status::Incomplete);
-        let end = claim.map_or(End::Released, |claim| claim.done(keys, result()));
-        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, "").await;
+        let end = claim.map_or(End::Released, |claim| claim.done(&revision.keys, result));
+        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, outcome).await;
     }
 
-    /// It did not. An upstream that turns a request away is still up, so that counts as the tool's own error would.
-    pub(crate) async fn fail(self, status: Status, reach: Reach, detail: &str) {
+    /// It did not. Returns what to tell the caller.
+    pub(crate) async fn fail(self, failure: &Failure, revision: &Revision) -> Refusal {
+        let (status, refusal) = failure.explain(&self.ticket.tool, self.ticket.writes);
+        let detail = revision.masker.and(&self.ticket.secrets).excerpt(&failure.detail, 2000).0.into_owned();
+        let outcome = Outcome { detail, code: refusal.code.name().into(), ..self.ending(status) };
         if let Some(Settlement { conversation, write: Some(write), .. }) = self.ticket.settlement
-            && reach == Reach::Unknown
+            && failure.reach == Reach::Unknown
         {
             // Under no tool's name, since it must end no run of failures.
             let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
             self.engine.ledger.note(single(self.ticket.id, "unknown", conversation, op)).await;
         }
-        let end = if status == Status::Unknown { End::Unknown } else { End::Released };
-        self.settle(status, if reach == Reach::Rejected { Ending::Error } else { Ending::Fault }, end, detail).await;
+        // An upstream that turns a request away is still up, so that counts as the tool's own error would.
+        let ending = if failure.reach == Reach::Rejected { Ending::Error } else { Ending::Fault };
+        self.settle(status, ending, if status == Status::Unknown { End::Unknown } else { End::Released }, outcome)
+            .await;
+        refusal
+    }
+
+    fn ending(&self, status: Status) -> Outcome {
+        let outcome = records::outcome(self.ticket.id, self.ticket.began_us, status);
+        Outcome { order: (outcome.at_us + self.ticket.ledger_lead).cast_unsigned(), ..outcome }
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
-    async fn settle(mut self, status: Status, ending: Ending, end: End, detail: &str) {
-        self.record(status, detail);
+    async fn settle(mut self, status: Status, ending: Ending, end: End, outcome: Outcome) {
+        self.outcome = Some(outcome);
+        self.free_slots();
         if let Some(claim) = self.ticket.claim() {
             Box::pin(claim.conclude(self.engine, end)).await;
         }
@@ -207,22 +273,28 @@ impl<'a> Permit<'a> {
             _ => return,
         };
         // Awaited, so that the caller's next call sees it. If it is lost, a `requires` asks for the call again.
-        Box::pin(self.engine.ledger.apply(&single(self.ticket.id, "settle", conversation, op))).await.ok();
+        let (step, mut stamp) = (single(self.ticket.id, "settle", conversation, op), Stamp::default());
+        if let (Ok(_), Some(outcome)) =
+            (Box::pin(self.engine.ledger.apply_stamped(&step, &mut stamp)).await, &mut self.outcome)
+        {
+            outcome.order = stamp.order;
+        }
     }
 
-    fn record(&mut self, status: Status, detail: &str) {
+    fn free_slots(&mut self) {
         self.ticket.leases.drain(..).for_each(|lease| self.engine.ledger.free(&lease));
-        if std::mem::take(&mut self.is_open)
-            && let Err(error) =
-                self.engine.records.keep(&records::outcome(self.ticket.id, self.ticket.began_us, status, detail))
-        {
-            tracing::error!(call = %self.ticket.id, %error, "an outcome could not be recorded");
-        }
     }
 }
 
 impl Drop for Permit<'_> {
     fn drop(&mut self) {
-        self.record(Status::Abandoned, "");
+        self.free_slots();
+        if self.is_open {
+            let outcome = self.outcome.take().unwrap_or_else(|| self.ending(Status::Abandoned));
+            self.engine.telemetry.ended(self.ticket.watched.take(), &outcome);
+            if let Err(error) = self.engine.records.keep(Event::Outcome(outcome)) {
+                tracing::error!(call = %self.ticket.id, %error, "an outcome could not be recorded");
+            }
+        }
     }
 }

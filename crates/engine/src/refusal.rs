@@ -13,6 +13,20 @@ pub struct Refusal {
     pub retryable: bool,
     pub retry_after_ms: Option<u64>,
     pub approval_id: Option<String>,
+    pub(crate) cause: Cause,
+    /// It is what stopped its conversation.
+    pub(crate) has_stopped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Cause {
+    Policy,
+    /// Something that a replay cannot see, such as a tool's schema or a person's denial.
+    Circumstance,
+    /// Such a thing that is not the conversation's doing either, and so does not count toward `max_refusals`.
+    Accident,
+    /// A replay lacks a value that the policy reads.
+    Unknown,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,6 +49,24 @@ pub enum Code {
 }
 
 impl Code {
+    pub const ALL: [Self; 15] = [
+        Self::NotAllowed,
+        Self::InvalidArguments,
+        Self::RateLimited,
+        Self::QuotaExceeded,
+        Self::LoopDetected,
+        Self::ConversationStopped,
+        Self::BreakerOpen,
+        Self::Halted,
+        Self::ApprovalPending,
+        Self::ApprovalDenied,
+        Self::QueueTimeout,
+        Self::IdempotencyConflict,
+        Self::OutcomeUnknown,
+        Self::UpstreamFailed,
+        Self::Unavailable,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::NotAllowed => "not_allowed",
@@ -65,7 +97,17 @@ impl Refusal {
             retryable: false,
             retry_after_ms: None,
             approval_id: None,
+            has_stopped: false,
+            cause: match code {
+                Code::Halted | Code::BreakerOpen | Code::QueueTimeout | Code::Unavailable => Cause::Accident,
+                Code::ApprovalDenied | Code::OutcomeUnknown | Code::UpstreamFailed => Cause::Circumstance,
+                _ => Cause::Policy,
+            },
         }
+    }
+
+    pub(crate) fn because_of(self, cause: Cause) -> Self {
+        Self { cause, ..self }
     }
 
     pub(crate) fn retry_after(self, ms: u64) -> Self {
@@ -94,6 +136,9 @@ impl Refusal {
     }
 
     pub(crate) fn unevaluable(rule: &str, fault: &Fault) -> Self {
+        if fault.is_unknown {
+            return Self::new(Code::NotAllowed, rule, &fault.message).because_of(Cause::Unknown);
+        }
         let next = if fault.in_arguments {
             "check the arguments before you call again"
         } else {

@@ -8,6 +8,8 @@ use policy::{Catalog, Definition, Mode, Policy, Tool, Vars};
 #[derive(Clone)]
 pub struct Revision {
     pub version: u64,
+    /// The version that is on canary, which may be this one. 0 if there is none.
+    pub canary: u64,
     pub policy: Arc<Policy>,
     pub catalog: Catalog,
     pub keys: Arc<Keyring>,
@@ -51,7 +53,8 @@ impl Revision {
                 shown.push(definition.json.clone());
             }
             let is_shown = |&(name, tool): &(&str, &Tool)| {
-                observing || self.policy.may_show(&Vars { caller, client, name, tool, args: None, now_us: 0 })
+                observing
+                    || self.policy.may_show(&Vars { caller, client, name, tool, args: None, now_us: 0, unknown: &[] })
             };
             shown.extend(
                 names.filter(is_shown).filter_map(|(name, tool)| tool.present(name, definition, !observing).ok()),

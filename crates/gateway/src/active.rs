@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use content::Masker;
-use engine::Revision;
+use engine::{Call, Revision};
 use identity::{Keyring, Verifier};
 use parking_lot::Mutex;
 use policy::{Catalog, Listing, Policy};
@@ -14,15 +14,53 @@ use upstream::{Outbound, Upstreams};
 
 use crate::discovery::Discovery;
 
+#[derive(Clone)]
 pub struct Live {
     pub revision: Revision,
     pub upstreams: Arc<Upstreams>,
+    /// The version that a share of conversations is under.
+    canary: Option<Arc<Live>>,
+    pub published: Published,
+}
+
+/// What the latest version of a policy asks of a node.
+#[derive(Clone)]
+pub struct Published {
+    /// It may be a candidate.
+    pub latest: u64,
+    pub live: (u64, Arc<Policy>),
+    /// The latest, and its percentage, if it is on canary.
+    pub canary: Option<(Arc<Policy>, u32)>,
+}
+
+impl Live {
+    /// The version that decides the calls of `call`'s conversation.
+    pub fn of(self: &Arc<Self>, call: &Call) -> &Arc<Self> {
+        match (&self.canary, &self.published.canary) {
+            (Some(canary), Some((policy, percent))) if call.is_within(&policy.name, *percent) => canary,
+            _ => self,
+        }
+    }
+
+    /// This, and any canary.
+    pub(crate) fn versions(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.canary.as_deref())
+    }
+
+    fn with_catalog(&self, catalog: &Catalog) -> Arc<Self> {
+        let canary = self.canary.as_ref().map(|canary| canary.with_catalog(catalog));
+        Arc::new(Self {
+            revision: Revision { catalog: catalog.clone(), ..self.revision.clone() },
+            canary,
+            ..self.clone()
+        })
+    }
 }
 
 /// A part that is absent stays as it is.
 #[derive(Default)]
 pub struct Update {
-    pub policy: Option<(u64, Arc<Policy>)>,
+    pub policy: Option<Published>,
     pub keys: Option<Arc<Keyring>>,
     pub pins: Catalog,
 }
@@ -81,14 +119,13 @@ impl Active {
         catalog.extend(held.pins.clone());
 
         let current = self.live();
-        let install = |version, policy| self.install(version, policy, keys, &catalog, current.as_deref());
-        let installed = update.policy.map(|(version, policy)| install(version, policy));
+        let install = |published| self.install(published, keys, &catalog, current.as_deref());
+        let installed = update.policy.map(install);
         if let (None | Some(Err(_)), Some(current)) = (&installed, &current) {
             if current.revision.keys == *keys {
-                let revision = Revision { catalog: catalog.clone(), ..current.revision.clone() };
-                self.live.store(Some(Arc::new(Live { revision, upstreams: Arc::clone(&current.upstreams) })));
+                self.live.store(Some(current.with_catalog(&catalog)));
             } else {
-                install(current.revision.version, Arc::clone(&current.revision.policy))?;
+                install(current.published.clone())?;
             }
         }
         let notices = self.live().map(|live| self.notices(&live.revision)).unwrap_or_default();
@@ -126,29 +163,42 @@ impl Active {
 
     fn install(
         &self,
-        version: u64,
-        policy: Arc<Policy>,
+        published: Published,
         keys: &Arc<Keyring>,
         catalog: &Catalog,
         current: Option<&Live>,
     ) -> Result<(), String> {
-        let upstreams = Upstreams::new(&policy, keys, &self.outbound, current.map(|live| &*live.upstreams))?;
-        let masker = Masker::new(upstreams.secret_values()).map_err(|error| error.to_string())?;
-        let verifier = Verifier::new(
-            &policy.identity.trust,
-            Some(keys),
-            &self.outbound.extra_roots,
-            current.map(|live| &live.revision.verifier),
-        );
+        let connect = |policy: &Policy| {
+            Upstreams::new(policy, keys, &self.outbound, current.map(|live| &*live.upstreams)).map(Arc::new)
+        };
+        let (version, policy) = published.live.clone();
+        let upstreams = connect(&policy)?;
+        let canary = published
+            .canary
+            .clone()
+            .map(|(policy, _)| connect(&policy).map(|upstreams| (policy, upstreams)))
+            .transpose()?;
+        let secrets =
+            upstreams.secret_values().chain(canary.iter().flat_map(|(_, upstreams)| upstreams.secret_values()));
         let revision = Revision {
             version,
-            policy,
+            canary: if canary.is_some() { published.latest } else { 0 },
             catalog: catalog.clone(),
             keys: Arc::clone(keys),
-            verifier,
-            masker: Arc::new(masker),
+            verifier: Verifier::new(
+                &policy.identity.trust,
+                Some(keys),
+                &self.outbound.extra_roots,
+                current.map(|live| &live.revision.verifier),
+            ),
+            masker: Arc::new(Masker::new(secrets).map_err(|error| error.to_string())?),
+            policy,
         };
-        self.live.store(Some(Arc::new(Live { revision, upstreams: Arc::new(upstreams) })));
+        let canary = canary.map(|(policy, upstreams)| {
+            let revision = Revision { version: published.latest, policy, ..revision.clone() };
+            Arc::new(Live { revision, upstreams, canary: None, published: published.clone() })
+        });
+        self.live.store(Some(Arc::new(Live { revision, upstreams, canary, published })));
         self.discovery.wake();
         Ok(())
     }

@@ -29,6 +29,7 @@ impl<'a> Client<'a> {
 
 impl Gateway {
     pub async fn call(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>) -> Result<Reply, Refusal> {
+        let live = &self.active.ready_for(live, call).await;
         let refusal = match self.travel(live, call, client, &mut Journey::default()).await {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
@@ -45,12 +46,12 @@ impl Gateway {
     }
 
     /// Also gives the revision that decided.
-    pub async fn begin(&self, mut live: Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
-        let mut journey = Journey::default();
+    pub async fn begin(&self, live: &Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
+        let (mut live, mut journey) = (self.active.ready_for(live, call).await, Journey::default());
         loop {
             match self.engine.begin(&live.revision, call, &mut journey).await? {
                 Some(begun) => return Ok((begun, live)),
-                None => live = self.latest()?,
+                None => live = self.latest(call)?,
             }
         }
     }
@@ -64,20 +65,11 @@ impl Gateway {
         filed.caller.expires = filed.caller.expires.max(unix_seconds() + STATEMENT_SECONDS);
         let FiledCall { caller, address, conversation, tool, arguments, idempotency_key } = &filed;
         let (conversation, idempotency_key) = (conversation.as_deref(), idempotency_key.as_deref());
-        let call = Call {
-            caller,
-            address,
-            door: Door::Approval,
-            conversation,
-            tool,
-            arguments,
-            idempotency_key,
-            reason: "",
-            attendant: &(),
-        };
+        let call =
+            Call { conversation, idempotency_key, ..Call::new(caller, address, Door::Approval, tool, arguments) };
         let id = filing.approval.map(|approval| approval.id).unwrap_or_default();
         let (live, mut journey) =
-            (self.active.with_tools(live, caller, Some(tool)).await, Journey::approved(id.clone(), filing.binding));
+            (self.active.ready_for(&live, &call).await, Journey::approved(id.clone(), filing.binding));
         let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
         let ended = self.travel(&live, &call, client, &mut journey).await;
         let mut conclusion = Conclusion { id, has_taken: journey.has_taken_approval, ..Conclusion::default() };
@@ -121,7 +113,7 @@ impl Gateway {
             let replied = self.engine.call(&live.revision, call, journey, &client.dispatch(live)).await?;
             match replied {
                 Some(reply) => return Ok(reply),
-                None => latest = Some(self.latest()?),
+                None => latest = Some(self.latest(call)?),
             }
         }
     }
@@ -129,7 +121,7 @@ impl Gateway {
     /// The model is told whose answer it gets, or it could take a read for its write.
     async fn fall_back(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>, tool: &str) -> Option<Reply> {
         let (live, client) = (
-            self.active.with_tools(Arc::clone(live), call.caller, Some(tool)).await,
+            self.active.ready_for(live, &Call { tool, ..*call }).await,
             Client { headers: &HeaderMap::new(), ..client },
         );
         let reply = self.travel(&live, &Call { tool, ..*call }, client, &mut Journey::default()).await.ok()?;
@@ -145,7 +137,7 @@ impl Gateway {
         Some(client.dispatch(&live).replay(kept))
     }
 
-    fn latest(&self) -> Result<Arc<Live>, Refusal> {
-        self.active.live().ok_or_else(|| Refusal::unavailable("policy"))
+    fn latest(&self, call: &Call) -> Result<Arc<Live>, Refusal> {
+        self.active.live().map(|live| Arc::clone(live.of(call))).ok_or_else(|| Refusal::unavailable("policy"))
     }
 }

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use engine::Call;
 use foldhash::HashMap;
 use futures_util::future::join_all;
 use identity::Caller;
@@ -50,24 +51,24 @@ impl Active {
         self.discovery.has_tried_all.load(Ordering::Relaxed)
     }
 
-    /// `live`, or a later one, with the tools of the upstream of `tool` if they can be had.
-    /// Without `tool`, with those of every upstream.
-    pub async fn with_tools(&self, live: Arc<Live>, caller: &Caller, tool: Option<&str>) -> Arc<Live> {
-        let revision = &live.revision;
+    /// The version that decides `call`, from `live` or a later one, with the tools of the call's upstream if they can
+    /// be had. For a call that names no tool, with those of every upstream.
+    pub async fn ready_for(&self, live: &Arc<Live>, call: &Call<'_>) -> Arc<Live> {
+        let live = live.of(call);
+        let policy = &live.revision.policy;
         let is_needed = |name: &str| {
-            tool.is_none_or(|tool| {
-                revision.policy.tool(tool).is_some_and(|tool| tool.upstream.as_deref() == Some(name))
-            })
+            call.tool.is_empty() || policy.tool(call.tool).is_some_and(|tool| tool.upstream.as_deref() == Some(name))
         };
-        let names = revision.policy.upstreams.iter().map(|upstream| upstream.name.as_str());
-        let missing: Vec<_> = names.filter(|name| !revision.catalog.contains_key(*name) && is_needed(name)).collect();
+        let names = policy.upstreams.iter().map(|upstream| upstream.name.as_str());
+        let missing: Vec<_> =
+            names.filter(|name| !live.revision.catalog.contains_key(*name) && is_needed(name)).collect();
         if missing.is_empty() {
-            return live;
+            return Arc::clone(live);
         }
-        Box::pin(timeout(PATIENCE, join_all(missing.into_iter().map(|name| self.list(&live, name, Some(caller))))))
+        Box::pin(timeout(PATIENCE, join_all(missing.into_iter().map(|name| self.list(live, name, Some(call.caller))))))
             .await
             .ok();
-        self.live().unwrap_or(live)
+        Arc::clone(self.live().as_ref().unwrap_or(live).of(call))
     }
 
     /// Keeps the listings fresh. Never returns.
@@ -79,9 +80,19 @@ impl Active {
                 if self.has_tried_upstreams() {
                     tokio::time::sleep(SETTLE).await;
                 }
-                let mut all = std::pin::pin!(join_all(
-                    live.revision.policy.upstreams.iter().map(|upstream| self.list(&live, &upstream.name, None))
-                ));
+                // Where a canary has an upstream of the same name, the listing is that of the version in force.
+                let mut upstreams = HashMap::default();
+                for version in live.versions() {
+                    version
+                        .revision
+                        .policy
+                        .upstreams
+                        .iter()
+                        .for_each(|upstream| _ = upstreams.entry(&upstream.name).or_insert(version));
+                }
+                let mut all = std::pin::pin!(join_all(Vec::from_iter(
+                    upstreams.into_iter().map(|(name, live)| self.list(live, name, None))
+                )));
                 let early = timeout(PATIENCE, &mut all).await;
                 self.discovery.has_tried_all.store(true, Ordering::Relaxed);
                 let succeeded = if let Ok(early) = early { early } else { all.await };

@@ -8,7 +8,7 @@ mod persist;
 
 use std::sync::Arc;
 
-pub use active::{Active, Live, Update};
+pub use active::{Active, Live, Published, Update};
 use axum::body::Body;
 pub use calls::Client;
 use engine::Engine;

@@ -1,3 +1,5 @@
+use std::sync::OnceLock;
+
 use serde_json::Value;
 
 /// Who is calling, according to a verified token and nothing else.
@@ -19,6 +21,9 @@ pub struct Caller {
     pub expires: u64,
     /// Tells one token from another without revealing it.
     pub fingerprint: [u8; 32],
+    /// What records say of it, made at its first call: JSON, and the hashes of the claims that this hides.
+    #[serde(skip)]
+    pub recorded: OnceLock<(String, Vec<(String, String)>)>,
 }
 
 /// Where an outside issuer's tokens keep each fact. A name with dots may be a path into an object.
@@ -49,6 +54,11 @@ impl Caller {
         self.claims.get("sub").and_then(Value::as_str).unwrap_or_default()
     }
 
+    /// Who acts for the user, from the latest delegate back to the first.
+    pub fn delegation(&self) -> Vec<String> {
+        actors(&self.claims).map(|actor| text(actor.get("sub")).unwrap_or_default()).collect()
+    }
+
     /// A claim that is a list of names, or one name. `None` if the token has no such claim.
     pub fn names(&self, name: &str) -> Option<Vec<String>> {
         claim(&self.claims, name).map(|found| list(Some(found), |one| vec![one.into()]))
@@ -77,14 +87,17 @@ impl Caller {
             scopes: list(find(&names.scopes, &["scope", "scp"]), |scopes| {
                 scopes.split_whitespace().map(Into::into).collect()
             }),
-            delegation_depth: std::iter::successors(claims.get("act"), |actor| actor.get("act"))
-                .filter(|actor| !actor.is_null())
-                .count() as u32,
+            delegation_depth: actors(&claims).count() as u32,
+            recorded: OnceLock::new(),
             expires: claims.get("exp").and_then(Value::as_f64).unwrap_or_default() as u64,
             fingerprint,
             claims,
         })
     }
+}
+
+fn actors(claims: &Value) -> impl Iterator<Item = &Value> {
+    std::iter::successors(claims.get("act"), |actor| actor.get("act")).filter(|actor| !actor.is_null())
 }
 
 fn claim<'a>(claims: &'a Value, name: &str) -> Option<&'a Value> {

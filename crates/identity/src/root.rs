@@ -54,6 +54,11 @@ impl Root {
         Cipher(self.derive(&["store"]))
     }
 
+    /// For signing the chain of records.
+    pub fn audit_key(&self) -> [u8; 32] {
+        self.derive(&["audit"])
+    }
+
     pub fn mint(&self, token: AgentToken, issuer_version: u32) -> Result<String, Error> {
         let own = json!({
             "jti": token.id, "iss": OWN_ISSUER, "aud": OWN_ISSUER, "iat": unix_seconds(), "exp": token.expires,

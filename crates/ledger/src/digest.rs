@@ -78,6 +78,11 @@ impl Digester {
         blake3::hash(&self.0).into()
     }
 
+    /// An evenly spread number.
+    pub fn number(&self) -> u64 {
+        blake3::hash(&self.0).as_bytes().first_chunk().copied().map_or(0, u64::from_le_bytes)
+    }
+
     /// A digest that only holders of `key` can match against a guess.
     pub fn finish_keyed(&self, key: &[u8; 32]) -> Digest {
         blake3::keyed_hash(key, &self.0).into()

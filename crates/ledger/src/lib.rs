@@ -37,6 +37,8 @@ pub enum Error {
     Unsuitable(String),
 }
 
+type Answer = Result<(Verdict, Stamp), Error>;
+
 #[derive(Clone)]
 pub struct Ledger(Backend, Arc<Inbox>);
 
@@ -53,6 +55,13 @@ impl Ledger {
         Ok(Self(Backend::Local(Local::open(folder, clock, Arc::clone(&inbox))?), inbox))
     }
 
+    /// A forgetful ledger that begins with what `earlier` holds, if that is one in this process.
+    pub fn scratch(earlier: Option<&Self>, clock: Clock) -> Self {
+        let inbox = Arc::new(Inbox::default());
+        let earlier = if let Some(Self(Backend::Local(local), _)) = earlier { Some(&**local) } else { None };
+        Self(Backend::Local(Arc::new(Local::scratch(earlier, clock, Arc::clone(&inbox)))), inbox)
+    }
+
     /// A ledger in the Redis or Redis Cluster at `url`, on Redis's clock unless one is given.
     /// For TLS it trusts `roots`, which are in PEM, or the system's if there are none.
     /// It connects in the background, and again whenever it must.
@@ -63,12 +72,21 @@ impl Ledger {
 
     /// Applies every operation of `step`, or none. Dropping the future gives back what it spent.
     pub async fn apply(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
-        self.run(Mode::Apply, step).await
+        self.apply_stamped(step, &mut Stamp::default()).await
     }
 
     /// What [`Self::apply`] would answer now.
     pub async fn peek(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
-        self.run(Mode::Peek, step).await
+        self.peek_stamped(step, &mut Stamp::default()).await
+    }
+
+    /// [`Self::apply`], which also sets `stamp` if the ledger answers.
+    pub async fn apply_stamped(&self, step: &Arc<Step>, stamp: &mut Stamp) -> Result<Verdict, Error> {
+        self.run(Mode::Apply, step).await.map(|(verdict, at)| (verdict, *stamp = at).0)
+    }
+
+    pub async fn peek_stamped(&self, step: &Arc<Step>, stamp: &mut Stamp) -> Result<Verdict, Error> {
+        self.run(Mode::Peek, step).await.map(|(verdict, at)| (verdict, *stamp = at).0)
     }
 
     /// Gives back what `step` spent, if that was within the last minute. After an error Redis is
@@ -137,7 +155,7 @@ impl Ledger {
         }
     }
 
-    async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {
+    async fn run(&self, mode: Mode, step: &Arc<Step>) -> Answer {
         match &self.0 {
             Backend::Local(local) => local.run(mode, step),
             Backend::Redis(redis) => redis.run(mode, step).await,

@@ -126,6 +126,15 @@ pub enum Standing {
     Stopped = 2,
 }
 
+/// When the ledger judged a step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stamp {
+    /// Grows from step to step, and lies close to the time in microseconds.
+    pub order: u64,
+    /// The very time that it judged by, in milliseconds.
+    pub ms: u64,
+}
+
 /// One number for each operation of a step.
 pub type Readings = SmallVec<[u64; 6]>;
 

@@ -3,7 +3,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use chrono::{DateTime, NaiveDate, NaiveTime};
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, builder::BoolishValueParser};
 
-use crate::{demo, operator, server};
+use crate::{demo, operator, replay, server};
+
+/// The exit code of a command that worked, with a result that needs a look: a change is not in force on every live
+/// enforcer, or a replay has found a difference.
+pub(crate) const INCOMPLETE: u8 = 3;
 
 /// Decides, before it happens, whether an AI agent's tool call may happen.
 #[derive(Parser)]
@@ -17,6 +21,9 @@ pub(crate) struct Cli {
     /// What to log on standard error, such as `warn` or `debug` [default: info]
     #[arg(long, global = true, value_name = "FILTER", help_heading = "Output")]
     pub(crate) log: Option<String>,
+    /// Log lines of text, or one JSON object a line
+    #[arg(long, global = true, default_value = "text", value_parser = ["text", "json"], value_name = "FORMAT", help_heading = "Output")]
+    pub(crate) log_format: String,
 }
 
 #[derive(Subcommand)]
@@ -31,7 +38,7 @@ pub(crate) enum Command {
     Enforcer(server::EnforcerArgs),
     /// Print a token for an agent, or revoke one
     Token(operator::token::Args),
-    /// Check, publish, compare and roll back policies
+    /// Check, test, publish, compare and roll back policies
     Policy(operator::policy::Args),
     /// List, show, approve and deny the calls that wait for a person
     Approvals(operator::approvals::Args),
@@ -53,6 +60,8 @@ pub(crate) enum Command {
     Keys(operator::access::KeysArgs),
     /// Read the record of calls and of changes
     Audit(operator::audit::Args),
+    /// Say what a policy would have made of recorded calls
+    Replay(replay::Args),
 }
 
 impl Cli {

@@ -3,10 +3,14 @@
 mod cli;
 mod data;
 mod demo;
+mod export;
 mod operator;
 mod output;
 mod policy_file;
+mod replay;
+mod scenarios;
 mod server;
+mod suggest;
 mod tls;
 
 use std::{io::IsTerminal, process::ExitCode};
@@ -28,7 +32,12 @@ fn main() -> ExitCode {
     let names_raft = cli.log.as_ref().is_some_and(|filter| filter.contains("openraft"));
     let filter = "openraft=off".parse().into_iter().filter(|_| !names_raft).fold(filter, EnvFilter::add_directive);
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-    logs.with_ansi(std::io::stderr().is_terminal()).init();
+    let logs_json = cli.log_format == "json";
+    if logs_json {
+        logs.json().flatten_event(true).init()
+    } else {
+        logs.with_ansi(std::io::stderr().is_terminal()).init()
+    }
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
 
     // On one core, work stealing only costs.
@@ -38,6 +47,10 @@ fn main() -> ExitCode {
     match runtime.map_err(anyhow::Error::from).and_then(|runtime| runtime.block_on(execute(cli))) {
         Ok(code) => code,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if logs_json && tracing::enabled!(tracing::Level::ERROR) => {
+            tracing::error!("{}", output::describe(&error));
+            ExitCode::FAILURE
+        }
         Err(error) => {
             eprintln!("error: {}", output::describe(&error));
             ExitCode::FAILURE
@@ -63,7 +76,8 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
         Command::Cluster(args) => operator::cluster::execute(args, output).await?,
         Command::Operators(args) => operator::access::operators(args, output).await?,
         Command::Keys(args) => return operator::access::keys(args, output).await,
-        Command::Audit(args) => operator::audit::execute(args, output).await?,
+        Command::Audit(args) => return operator::audit::execute(args, output).await,
+        Command::Replay(args) => return replay::execute(args, output).await,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -27,3 +27,7 @@ pub(crate) fn read(path: &Path, Limit { max_policy_size }: Limit) -> Result<Stri
 pub(crate) fn compile(path: &Path, source: &str) -> Result<Policy> {
     Policy::compile(source, None).map_err(|faults| anyhow!(faults.render(&path.display().to_string(), source)))
 }
+
+pub(crate) fn load(path: &Path, limit: Limit) -> Result<Policy> {
+    compile(path, &read(path, limit)?)
+}

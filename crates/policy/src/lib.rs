@@ -4,6 +4,7 @@
 //! limits that can touch it, so a decision costs the same in a policy of any size.
 
 mod approval;
+mod audit;
 mod catalog;
 mod compile;
 mod condition;
@@ -14,6 +15,7 @@ mod limit;
 mod located;
 mod resource;
 mod rule;
+pub mod scenario;
 mod secret;
 mod template;
 #[cfg(test)]
@@ -24,9 +26,10 @@ mod vars;
 use std::sync::Arc;
 
 pub use approval::{Approvals, Ask, Webhook};
+pub use audit::{Audit, Sampling};
 pub use catalog::{Catalog, Definition, Listing};
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use document::{Effect, Format, Mode, OnExceed, Period, Scope};
+pub use document::{Effect, Format, Mode, OnExceed, Period, Results, Returns, Scope};
 use foldhash::HashMap;
 pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
@@ -50,6 +53,7 @@ pub struct Policy {
     pub upstreams: Vec<Upstream>,
     pub conversation: Conversation,
     pub approvals: Approvals,
+    pub audit: Audit,
     tools: Tools,
     asks: Vec<Ask>,
     rules: Vec<Rule>,
@@ -177,6 +181,14 @@ impl Policy {
     }
 }
 
+impl PartialEq for Identity {
+    fn eq(&self, other: &Self) -> bool {
+        let anonymous = |it: &Self| it.anonymous.as_ref().map(|caller| caller.fingerprint);
+        (&self.trust, &self.service_accounts, &self.workloads, self.max_delegation_depth, anonymous(self))
+            == (&other.trust, &other.service_accounts, &other.workloads, other.max_delegation_depth, anonymous(other))
+    }
+}
+
 impl Identity {
     /// Whether a caller with a good token may call at all. A workload becomes its own user.
     pub fn admit(&self, mut caller: Arc<Caller>) -> Result<Arc<Caller>, String> {
@@ -195,6 +207,11 @@ impl Identity {
         }
         Ok(caller)
     }
+}
+
+/// A policy's text as plain data.
+pub fn to_value(source: &str) -> Result<serde_json::Value, Diagnostics> {
+    compile::parse(source)
 }
 
 /// The JSON Schema of the policy format, for editors.

@@ -74,6 +74,7 @@ impl Resource {
     }
 
     fn value(&self, path: &str, vars: &Vars) -> Result<Rendered, Fault> {
+        vars.require_known(path)?;
         let text = template::text(path, vars.find(path))?;
         if text.is_empty() {
             return Err(template::fault(path, "is empty"));

@@ -52,6 +52,7 @@ impl Template {
 
     /// A template that is one slot keeps the value's type; any other gives a string.
     pub(crate) fn value(&self, vars: &Vars) -> Result<Value, Fault> {
+        self.slots().try_for_each(|path| vars.require_known(path))?;
         if let [Part::Slot(path)] = self.0.as_slice() {
             return Ok(match vars.find(path).ok_or_else(|| missing(path))? {
                 Found::Text(text) => text.into(),
@@ -99,8 +100,10 @@ fn missing(path: &str) -> Fault {
 
 pub(crate) fn fault(path: &str, problem: &str) -> Fault {
     match path.strip_prefix("args.") {
-        Some(argument) => Fault { message: format!("the argument `{argument}` {problem}"), in_arguments: true },
-        None => Fault { message: format!("`{path}` {problem}"), in_arguments: false },
+        Some(argument) => {
+            Fault { message: format!("the argument `{argument}` {problem}"), in_arguments: true, is_unknown: false }
+        }
+        None => Fault { message: format!("`{path}` {problem}"), in_arguments: false, is_unknown: false },
     }
 }
 

@@ -6,7 +6,7 @@ use jsonschema::Validator;
 use serde_json::{Map, Value};
 
 use crate::{
-    Definition, Effect, glob,
+    Definition, Effect, Returns, glob,
     resource::Resource,
     template::ValueTemplate,
     vars::{Fault, Vars},
@@ -17,6 +17,7 @@ pub struct Tool {
     /// May be a glob.
     pub name: String,
     pub effect: Effect,
+    pub returns: Returns,
     pub upstream: Option<String>,
     pub timeout: Duration,
     pub breaker: breaker::Settings,
@@ -34,7 +35,7 @@ pub struct Tool {
     pub requires: Vec<Requirement>,
     pub(crate) is_glob: bool,
     pub(crate) upstream_name: Option<String>,
-    pub(crate) action: Option<String>,
+    pub action: Option<String>,
     pub(crate) resource: Option<Resource>,
     pub(crate) allow_params: Option<Vec<String>>,
     pub(crate) set_args: Vec<(String, ValueTemplate)>,
@@ -64,6 +65,12 @@ impl Tool {
 
     pub fn allow_params(&self) -> Option<&[String]> {
         self.allow_params.as_deref()
+    }
+
+    /// Fails if `params` bound a value that is unknown.
+    pub fn require_known(&self, vars: &Vars) -> Result<(), Fault> {
+        let mut bounded = self.params.keys().filter(|_| !vars.unknown.is_empty());
+        bounded.try_for_each(|name| vars.require_known(&format!("args.{name}")))
     }
 
     /// Checks arguments against `params`.

@@ -17,6 +17,8 @@ pub struct Vars<'a> {
     pub args: Option<&'a Value>,
     /// Microseconds since the Unix epoch.
     pub now_us: i64,
+    /// In a replay, the paths of the values that the record lacks, such as `args.password`.
+    pub unknown: &'a [String],
 }
 
 /// Why a condition, template or amount has no value for this call.
@@ -26,6 +28,8 @@ pub struct Fault {
     pub message: String,
     /// Other arguments could mend it.
     pub in_arguments: bool,
+    /// It needs one of [`Vars::unknown`].
+    pub is_unknown: bool,
 }
 
 pub(crate) const CALLER_FIELDS: [&str; 8] =
@@ -41,6 +45,19 @@ pub(crate) enum Found<'a> {
 }
 
 impl<'a> Vars<'a> {
+    /// Fails if the value at `path` is, holds or lies within one that is unknown.
+    pub fn require_known(&self, path: &str) -> Result<(), Fault> {
+        let within = |inner: &str, outer: &str| {
+            inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        };
+        match self.unknown.iter().find(|unknown| within(path, unknown) || within(unknown, path)) {
+            Some(unknown) => {
+                Err(Fault { message: format!("the record lacks `{unknown}`"), in_arguments: false, is_unknown: true })
+            }
+            None => Ok(()),
+        }
+    }
+
     /// The value at a dotted path such as `caller.claims.region`.
     pub(crate) fn find(&self, path: &str) -> Option<Found<'a>> {
         let mut keys = path.split('.');

@@ -8,6 +8,7 @@
 //! Delivery is at least once: after a crash, records may be read again that were acknowledged.
 
 mod frame;
+mod run;
 mod segments;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+pub use run::Run;
 use segments::Segments;
 use tokio::sync::Notify;
 

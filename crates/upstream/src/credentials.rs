@@ -29,6 +29,15 @@ impl Credentials {
         self.written.headers.iter().any(|(_, value)| value.depends_on_caller())
     }
 
+    /// The secrets that are `caller`'s own.
+    pub(crate) fn own_secrets(&self, caller: &Caller) -> Vec<String> {
+        let names = self.written.headers.iter().filter(|(_, text)| text.depends_on_caller()).map(|(name, _)| name);
+        let values = names.filter_map(|name| {
+            Some(self.headers(caller).ok()?.get(name)?.to_str().ok()?.split_whitespace().last()?.into())
+        });
+        values.collect()
+    }
+
     pub(crate) fn headers(&self, caller: &Caller) -> Result<Arc<HeaderMap>, String> {
         let now = unix_seconds();
         if let Some((_, headers)) = self.cache.get(&caller.fingerprint).filter(|&(until, _)| now < until) {

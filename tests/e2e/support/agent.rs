@@ -122,6 +122,15 @@ impl Agent {
         .await;
     }
 
+    /// Passes on what the user said.
+    pub(crate) async fn say(&self, message: &str) {
+        let conversation = self.conversation.clone().unwrap_or_default();
+        self.grpc()
+            .observe(api::ObserveRequest { message: message.into(), conversation, ..Default::default() })
+            .await
+            .unwrap();
+    }
+
     pub(crate) async fn tools(&self) -> Vec<Value> {
         self.request("tools/list", json!({})).await.json["result"]["tools"].as_array().unwrap().clone()
     }

@@ -51,6 +51,9 @@ pub(crate) trait Commands {
     /// What a command that must fail says.
     fn error(&self, args: &[&str]) -> String;
     fn export(&self) -> Vec<Value>;
+    /// What a command prints, one JSON value a line.
+    fn lines(&self, args: &[&str]) -> Vec<Value>;
+    fn write(&self, name: &str, text: &str);
     /// One member of each row that a listing prints.
     fn column(&self, args: &[&str], member: &str) -> Value;
 }
@@ -76,7 +79,15 @@ impl Commands for Pawlgate {
     }
 
     fn export(&self) -> Vec<Value> {
-        self.run(&["audit", "export"]).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.lines(&["audit", "export"])
+    }
+
+    fn lines(&self, args: &[&str]) -> Vec<Value> {
+        self.run(args).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        std::fs::write(self.path(name), text).unwrap();
     }
 }
 
@@ -91,4 +102,16 @@ pub(crate) async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool)
 #[track_caller]
 pub(crate) fn assert_contains(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "no {wanted:?} in:\n{text}");
+}
+
+/// All that the files under `folder` hold.
+pub(crate) fn all_text(folder: &Path) -> String {
+    let text = |path: &Path| {
+        if path.is_dir() {
+            all_text(path)
+        } else {
+            String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into()
+        }
+    };
+    std::fs::read_dir(folder).unwrap().map(|entry| text(&entry.unwrap().path())).collect()
 }

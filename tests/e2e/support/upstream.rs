@@ -118,6 +118,7 @@ impl Upstream {
             "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
             "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),
+            "say" => self.respond(self.result(id, arguments["result"].clone())),
             "huge" => {
                 self.respond(self.result(id, json!({"content": [{"type": "text", "text": "x".repeat(1 << 20)}]})))
             }
@@ -201,7 +202,18 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
         }
         "tools/call" => {
             upstream.shared.calls.lock().push(Received { headers: headers.clone(), text, json: json.clone() });
-            upstream.call(id, &params["arguments"]).await
+            match params["arguments"]["act"].as_str() {
+                Some("echo") => {
+                    let text = format!(
+                        "cannot serve {} with {headers:?}",
+                        params["arguments"].to_string().replace(['"', ':'], " ")
+                    );
+                    upstream.respond(
+                        upstream.result(id, json!({"content": [{"type": "text", "text": text}], "isError": true})),
+                    )
+                }
+                _ => upstream.call(id, &params["arguments"]).await,
+            }
         }
         _ => StatusCode::ACCEPTED.into_response(),
     }

@@ -2,6 +2,7 @@
 //! Each is killed, and its files removed, when its value is dropped.
 
 mod cluster;
+mod feeder;
 mod postgres;
 mod process;
 mod redis;
@@ -14,6 +15,7 @@ use std::{
 
 use anyhow::{Result, bail};
 pub use cluster::{Cluster, Node, Pawlgate};
+pub use feeder::{Feeder, id_at};
 pub use postgres::Postgres;
 pub use process::{Process, find_program};
 pub use redis::{Redis, RedisCluster};

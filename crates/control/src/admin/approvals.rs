@@ -15,6 +15,8 @@ use crate::{
 };
 
 const DEFAULT_LISTED: u32 = 1000;
+/// How many events of its conversation come with a request.
+const CONVERSATION: usize = 50;
 const MAX_LISTED: u32 = 10_000;
 
 impl Session {
@@ -30,7 +32,28 @@ impl Session {
         }
         // An approver must not be kept waiting by a node that lags.
         timeout(Duration::from_millis(500), self.control.everywhere(Job::Flush)).await.ok();
-        let conversation = self.control.store.conversation_of(&approval).await.map_err(store_failed)?;
+        let Approval { policy, tenant, user, agent, conversation, expires_at_us: until_us, .. } = approval.clone();
+        let (without_conversation, agent) =
+            (conversation.is_empty(), if conversation.is_empty() { agent } else { String::new() });
+        let filter = ExportAuditRequest {
+            policy,
+            tenant,
+            user,
+            agent,
+            conversation,
+            without_conversation,
+            until_us,
+            entries: true,
+            newest_first: true,
+            limit: 10 * CONVERSATION as u64,
+            ..Default::default()
+        };
+        let found: Vec<_> = self.control.store.search(filter, false).try_concat().await.map_err(store_failed)?;
+        let is_other =
+            |event: &Audited| event.decision.as_ref().is_none_or(|decision| decision.approval_id != approval.id);
+        let mut conversation: Vec<_> = found.into_iter().filter(is_other).take(CONVERSATION).collect();
+        conversation.iter_mut().flat_map(|event| &mut event.outcome).for_each(|outcome| outcome.result.clear());
+        conversation.reverse();
         Ok(GetApprovalResponse { approval: Some(approval), conversation })
     }
 

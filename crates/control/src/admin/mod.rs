@@ -82,6 +82,8 @@ macro_rules! methods {
 methods! {
     apply_policy(ApplyPolicyRequest) -> ApplyPolicyResponse: Operate, All;
     rollback_policy(RollbackPolicyRequest) -> RollbackPolicyResponse: Operate, All;
+    promote_policy(PromotePolicyRequest) -> PromotePolicyResponse: Operate, All;
+    get_rollout(GetRolloutRequest) -> GetRolloutResponse: Read, All;
     list_versions(ListVersionsRequest) -> ListVersionsResponse: Read, All;
     get_version(GetVersionRequest) -> GetVersionResponse: Read, All;
     accept_tools(AcceptToolsRequest) -> AcceptToolsResponse: Operate, All;
@@ -114,6 +116,7 @@ methods! {
     remove_member(RemoveMemberRequest) -> RemoveMemberResponse: Administer, All;
 
     export_audit(ExportAuditRequest) -> Pages: Read, Own;
+    verify_audit(VerifyAuditRequest) -> VerifyAuditResponse: Read, All;
     list_changes(ListChangesRequest) -> ListChangesResponse: Read, Own;
 }
 

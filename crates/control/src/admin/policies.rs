@@ -16,14 +16,25 @@ impl Session {
         Ok(RollbackPolicyResponse { rollout: Some(self.control.rollback(self.actor.name(), request).await?) })
     }
 
+    pub(super) async fn promote_policy(self, request: PromotePolicyRequest) -> Result<PromotePolicyResponse, Status> {
+        Ok(PromotePolicyResponse { rollout: Some(self.control.promote(self.actor.name(), request).await?) })
+    }
+
+    pub(super) async fn get_rollout(self, request: GetRolloutRequest) -> Result<GetRolloutResponse, Status> {
+        self.control.rollout(&self.control.policy_named(request.policy).await?).await
+    }
+
     pub(super) async fn list_versions(self, request: ListVersionsRequest) -> Result<ListVersionsResponse, Status> {
         let policy = self.control.policy_named(request.policy).await?;
         Ok(ListVersionsResponse { versions: self.control.store.history(&policy).await.map_err(store_failed)? })
     }
 
     pub(super) async fn get_version(self, request: GetVersionRequest) -> Result<GetVersionResponse, Status> {
-        let (version, source) =
-            self.control.version(&self.control.policy_named(request.policy).await?, request.version).await?;
+        let policy = self.control.policy_named(request.policy).await?;
+        let (version, source) = match request.live_before {
+            true => self.control.live_version(&policy, request.version).await?,
+            false => self.control.version(&policy, request.version).await?,
+        };
         Ok(GetVersionResponse { version: Some(version), source })
     }
 

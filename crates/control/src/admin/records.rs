@@ -1,5 +1,5 @@
 use api::*;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, TryStreamExt};
 use tonic::Status;
 
 use super::{Pages, Session};
@@ -13,13 +13,31 @@ impl Session {
         if !filter.tenant.is_empty() || self.actor.0.tenants.len() == 1 {
             self.actor.confine(&mut filter.tenant)?;
         }
+        if !matches!(filter.verdict.as_str(), "" | "allow" | "refuse") {
+            return Err(Status::invalid_argument("`verdict` is `allow` or `refuse`"));
+        }
+        if !filter.trace.is_empty() && filter.trace.parse::<uuid::Uuid>().is_err() {
+            return Err(Status::invalid_argument("the id of a trace, or of a call, has 32 hexadecimal digits"));
+        }
         self.control.everywhere(Job::Flush).await;
-        let pages = self.control.store.calls(filter).map(move |page| {
-            let mut calls = page.map_err(store_failed)?;
-            calls.retain(|call| call.decision.as_ref().is_some_and(|decision| self.actor.sees(&decision.tenant)));
-            Ok(ExportAuditResponse { calls })
+        // For an operator of several tenants, the limit is on what they see.
+        let mut left = if filter.limit == 0 { usize::MAX } else { filter.limit as usize };
+        filter.limit = if self.actor.is_limited() && filter.tenant.is_empty() { 0 } else { filter.limit };
+        let pages = self.control.store.search(filter, false).scan((), move |(), page| {
+            let is_wanted = left > 0;
+            let page = page.map_err(store_failed).map(|mut events| {
+                events.retain(|event| self.actor.sees(event.whose()[0]));
+                events.truncate(left);
+                left -= events.len();
+                ExportAuditResponse { events }
+            });
+            std::future::ready(is_wanted.then_some(page))
         });
         Ok(pages.boxed())
+    }
+
+    pub(super) async fn verify_audit(self, request: VerifyAuditRequest) -> Result<VerifyAuditResponse, Status> {
+        self.control.verify_records(request.since_us).await
     }
 
     pub(super) async fn list_changes(self, request: ListChangesRequest) -> Result<ListChangesResponse, Status> {
@@ -27,7 +45,17 @@ impl Session {
         let limit = if request.limit == 0 { DEFAULT_CHANGES } else { request.limit.min(MAX_CHANGES) };
         let mut changes = Vec::new();
         for tenant in self.actor.tenant_filters() {
-            changes.extend(self.control.store.changes(tenant, request.since_us, limit).await.map_err(store_failed)?);
+            let (tenant, since_us) = (tenant.into(), request.since_us);
+            let filter = ExportAuditRequest {
+                tenant,
+                since_us,
+                changes: true,
+                newest_first: true,
+                limit: limit.into(),
+                ..Default::default()
+            };
+            let found: Vec<_> = self.control.store.search(filter, true).try_concat().await.map_err(store_failed)?;
+            changes.extend(found.into_iter().filter_map(|event| event.change));
         }
         changes.sort_by(|a, b| (a.at_us, &a.id).cmp(&(b.at_us, &b.id)));
         changes.drain(..changes.len().saturating_sub(limit as usize));

@@ -1,18 +1,23 @@
 //! Postgres or SQLite. The store keeps rows and holds no policy logic. Each query is written once,
-//! in the SQL that both understand; only the bulk insert differs.
+//! in the SQL that both understand; only the bulk insert and partitions differ.
 
+mod append;
 mod approvals;
-mod audit;
-mod changes;
+mod chain;
 mod nodes;
 mod outbox;
 mod policies;
+mod row;
+mod search;
 
 use std::{borrow::Cow, path::Path, time::Duration};
 
 use anyhow::Context;
+pub use append::{Addition, RunUpdate, TallyUpdate};
 pub use approvals::{ApprovalRow, Wanted};
+pub use chain::{Link, PartRow};
 use chrono::{DateTime, Utc};
+pub use row::{Part, Row};
 use sqlx::{
     ConnectOptions, PgPool, SqlitePool,
     migrate::MigrateError,

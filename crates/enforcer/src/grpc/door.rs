@@ -3,14 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use api::*;
-use engine::{Begun, Call, Ticket, Unidentified};
+use engine::{About, Begun, Call, Parent, Ticket, Unidentified};
 use gateway::{CONVERSATION_HEADER, Client, Gateway, Live, Persistence};
 use http::{Extensions, HeaderMap, header::AUTHORIZATION};
 use identity::Caller;
 use tonic::Status;
 use upstream::mcp::{Request, wire};
-
-use crate::Source;
 
 /// One unary request, or one stream.
 pub(super) struct Door {
@@ -25,10 +23,11 @@ impl Door {
     }
 
     pub(super) async fn begin(&self, request: &BeginRequest, token: Option<&[u8]>) -> Result<BeginResponse, Status> {
-        let (live, caller) = self.identify(token, &request.tool).await?;
+        let (live, caller) = self.identify(token).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
-        let call = Call { idempotency_key: self.key(&request.idempotency_key), reason: &request.reason, ..call };
-        let decision = match self.gateway.begin(live, &call).await {
+        let about = self.about(&request.reason, &request.tool_call_id, request.by_person, &request.traceparent);
+        let call = Call { idempotency_key: self.key(&request.idempotency_key), about, ..call };
+        let decision = match self.gateway.begin(&live, &call).await {
             Ok((Begun::Permitted(ticket, arguments), live)) => begin_response::Decision::Permit(Permit {
                 permit: live.revision.keys.seal(&*ticket),
                 call_id: ticket.id.to_string(),
@@ -69,10 +68,10 @@ impl Door {
     }
 
     pub(super) async fn call(&self, request: &CallRequest, attendant: &Persistence) -> Result<CallResponse, Status> {
-        let (live, caller) = self.identify(None, &request.tool).await?;
+        let (live, caller) = self.identify(None).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
-        let call =
-            Call { idempotency_key: self.key(&request.idempotency_key), reason: &request.reason, attendant, ..call };
+        let about = self.about(&request.reason, &request.tool_call_id, request.by_person, &request.traceparent);
+        let call = Call { idempotency_key: self.key(&request.idempotency_key), about, attendant, ..call };
         let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
         let outcome = match self.gateway.call(&live, &call, client).await {
             Ok(reply) => call_response::Outcome::Result(ToolResult { json: reply.payload, is_error: reply.is_error }),
@@ -82,8 +81,9 @@ impl Door {
     }
 
     pub(super) async fn check(&self, request: &CheckRequest) -> Result<CheckResponse, Status> {
-        let (live, caller) = self.identify(None, &request.tool).await?;
+        let (live, caller) = self.identify(None).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
+        let live = self.gateway.active.ready_for(&live, &call).await;
         let engine::Explanation { allowed, refusal, allowed_by, limits } =
             self.gateway.engine.check(&live.revision, &call).await;
         Ok(CheckResponse {
@@ -93,6 +93,24 @@ impl Door {
             limits,
             policy_version: live.revision.version,
         })
+    }
+
+    pub(super) async fn observe(&self, request: &ObserveRequest) -> Result<ObserveResponse, Status> {
+        let (live, caller) = self.identify(None).await?;
+        let call = Call {
+            about: self.about("", "", false, &request.traceparent),
+            ..self.to_call(&caller, "", b"", &request.conversation)?
+        };
+        let observed = self.gateway.engine.observe(&live.of(&call).revision, &call, &request.message).await;
+        observed
+            .map(|()| ObserveResponse {})
+            .map_err(|refusal| Status::unavailable(format!("the {} cannot take it now", refusal.rule)))
+    }
+
+    fn about<'a>(&'a self, reason: &'a str, tool_call_id: &'a str, by_person: bool, traceparent: &str) -> About<'a> {
+        let metadata = |name: &str| self.metadata.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let parent = Parent::parse(traceparent).or_else(|| Parent::parse(metadata("traceparent")));
+        About { reason, tool_call_id, by_person, parent, trace_state: metadata("tracestate"), ..About::default() }
     }
 
     fn key<'a>(&'a self, in_request: &'a str) -> Option<&'a str> {
@@ -115,18 +133,20 @@ impl Door {
     }
 
     /// Verified for every request, so that a stream does not outlive its token.
-    async fn identify(&self, token: Option<&[u8]>, tool: &str) -> Result<(Arc<Live>, Arc<Caller>), Status> {
+    async fn identify(&self, token: Option<&[u8]>) -> Result<(Arc<Live>, Arc<Caller>), Status> {
         let live = self.live()?;
         let token = token.or_else(|| self.metadata.get(AUTHORIZATION).map(|value| bearer_token(value.as_bytes())));
         let caller =
-            self.gateway.engine.identify(&live.revision, token).await.map_err(|unidentified| match unidentified {
-                Unidentified::NoToken => Status::unauthenticated(
-                    "send an agent token as `authorization: Bearer …`; `pawlgate token` makes one",
-                ),
-                Unidentified::Invalid(reason) => Status::unauthenticated(reason),
-                Unidentified::Unavailable(reason) => Status::unavailable(reason),
-            })?;
-        Ok((self.gateway.active.with_tools(live, &caller, Some(tool)).await, caller))
+            self.gateway.engine.identify(&live.revision, token, engine::Door::Grpc, &self.address).await.map_err(
+                |unidentified| match unidentified {
+                    Unidentified::NoToken => Status::unauthenticated(
+                        "send an agent token as `authorization: Bearer …`; `pawlgate token` makes one",
+                    ),
+                    Unidentified::Invalid(reason) => Status::unauthenticated(reason),
+                    Unidentified::Unavailable(reason) => Status::unavailable(reason),
+                },
+            )?;
+        Ok((live, caller))
     }
 
     fn to_call<'a>(
@@ -142,22 +162,12 @@ impl Door {
             self.metadata.get(CONVERSATION_HEADER).and_then(|value| str::from_utf8(value.as_bytes()).ok());
         let conversation = in_metadata.into_iter().chain([conversation]).find(|id| !id.is_empty());
         let arguments = if arguments.is_empty() { "{}" } else { arguments };
-        Ok(Call {
-            caller,
-            address: &self.address,
-            door: engine::Door::Grpc,
-            conversation,
-            tool,
-            arguments,
-            idempotency_key: None,
-            reason: "",
-            attendant: &(),
-        })
+        Ok(Call { conversation, ..Call::new(caller, &self.address, engine::Door::Grpc, tool, arguments) })
     }
 }
 
 fn to_message(refusal: engine::Refusal) -> Refusal {
-    let engine::Refusal { code, rule, message, retryable, retry_after_ms, approval_id } = refusal;
+    let engine::Refusal { code, rule, message, retryable, retry_after_ms, approval_id, .. } = refusal;
     Refusal {
         code: code.name().into(),
         message,

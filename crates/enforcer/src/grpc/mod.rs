@@ -67,6 +67,11 @@ impl EnforcerService for Service {
         Persistent::new(|persistence| async move { door.call(&request, &persistence).await }).await.map(Response::new)
     }
 
+    async fn observe(&self, request: Request<ObserveRequest>) -> Result<Response<ObserveResponse>, Status> {
+        let (door, request) = self.open(request);
+        door.observe(&request).await.map(Response::new)
+    }
+
     async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
         let (door, request) = self.open(request);
         door.check(&request).await.map(Response::new)

@@ -19,12 +19,10 @@ async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) 
     let mut result = CommandResult { id: command.id, ..CommandResult::default() };
     match (command.command, gateway.active.live()) {
         (Some(Kind::Flush(_)), _) => shipper.flushed().await,
-        (Some(Kind::Resume(filter)), Some(live)) => {
-            match gateway.engine.resume(&live.revision.policy.name, &filter).await {
-                Ok(resumed) => result.resumed = resumed,
-                Err(error) => result.error = error.to_string(),
-            }
-        }
+        (Some(Kind::Resume(filter)), Some(live)) => match gateway.engine.resume(&live.revision, &filter).await {
+            Ok(resumed) => result.resumed = resumed,
+            Err(error) => result.error = error.to_string(),
+        },
         (Some(Kind::Dispatch(filing)), Some(_)) => {
             let gateway = Arc::clone(gateway);
             tokio::spawn(async move { gateway.send_approved(filing).await });

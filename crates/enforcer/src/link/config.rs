@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use api::{Ack, Config, PolicyText};
-use gateway::{Gateway, Update};
+use gateway::{Gateway, Published, Update};
 use policy::{Listing, Policy};
 use tonic::Status;
 
@@ -16,7 +16,7 @@ pub(super) struct Arrival {
 pub(super) struct Applier {
     gateway: Arc<Gateway>,
     /// A version that compiled and could not be put in force, with the reason that was given.
-    refused: Option<(u64, Arc<Policy>, String)>,
+    refused: Option<(Published, String)>,
 }
 
 impl Applier {
@@ -42,7 +42,7 @@ impl Applier {
         let pins = config.pins.into_iter().map(|pin| Ok((pin.upstream, Arc::new(Listing::parse(pin.tools)?))));
         let keys = keyring.map(|keyring| serde_json::from_str(&keyring)).transpose()?;
         let mut update = Update { policy: None, keys, pins: pins.collect::<serde_json::Result<_>>()? };
-        let in_force = self.gateway.active.live().map_or(0, |live| live.revision.version);
+        let in_force = self.gateway.active.live().map_or(0, |live| live.published.latest);
 
         let (mut ack, mut told) = (None, None);
         match (config.policy, self.refused.take()) {
@@ -50,21 +50,32 @@ impl Applier {
             (Some(PolicyText { version, .. }), _) if version <= in_force => {
                 ack = Some(Ack { version: in_force, nack: String::new() })
             }
-            (Some(PolicyText { version, source }), _) => match Policy::compile(&source, None) {
-                Ok(policy) => update.policy = Some((version, Arc::new(policy))),
-                Err(faults) => ack = Some(Ack { version, nack: faults.to_string() }),
+            (Some(text), _) => match compile(&text) {
+                Ok(published) => update.policy = Some(published),
+                Err(faults) => ack = Some(Ack { version: text.version, nack: faults.to_string() }),
             },
-            (None, Some((version, policy, reason))) => (update.policy, told) = (Some((version, policy)), Some(reason)),
+            (None, Some((published, reason))) => (update.policy, told) = (Some(published), Some(reason)),
             (None, None) => {}
         }
         match (update.policy.clone(), self.gateway.active.update(update)) {
-            (Some((version, policy)), Ok(())) => {
-                tracing::info!("enforcing version {version} of the policy `{}`", policy.name);
-                ack = Some(Ack { version, nack: String::new() });
+            (Some(Published { latest, live: (version, policy), canary }), Ok(())) => {
+                let canary =
+                    canary.map(|(_, percent)| format!(", and version {latest} for {percent}% of conversations"));
+                tracing::info!(
+                    "enforcing version {version} of the policy `{}`{}",
+                    policy.name,
+                    canary.unwrap_or_default()
+                );
+                ack = Some(Ack { version: latest, nack: String::new() });
             }
-            (Some((version, policy)), Err(reason)) => {
-                ack = (told.as_ref() != Some(&reason)).then(|| Ack { version, nack: reason.clone() });
-                self.refused = Some((version, policy, reason));
+            (Some(published), Err(reason)) => {
+                ack = (told.as_ref() != Some(&reason)).then(|| Ack { version: published.latest, nack: reason.clone() });
+                // A node that has no policy yet can serve without the canary, and must not wait for it.
+                if published.canary.is_some() && in_force < published.live.0 {
+                    let policy = Some(Published { latest: published.live.0, canary: None, ..published.clone() });
+                    self.gateway.active.update(Update { policy, ..Update::default() }).ok();
+                }
+                self.refused = Some((published, reason));
             }
             (None, Err(reason)) => tracing::error!("cannot take the new keys: {reason}"),
             (None, Ok(())) => {}
@@ -74,4 +85,11 @@ impl Applier {
         }
         Ok(ack)
     }
+}
+
+fn compile(text: &PolicyText) -> Result<Published, policy::Diagnostics> {
+    let compile = |source| Policy::compile(source, None).map(Arc::new);
+    let canary = (text.canary_percent > 0).then(|| compile(&text.canary_source)).transpose()?;
+    let canary = canary.map(|policy| (policy, text.canary_percent));
+    Ok(Published { latest: text.version, live: (text.live_version, compile(&text.source)?), canary })
 }

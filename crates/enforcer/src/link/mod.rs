@@ -19,7 +19,7 @@ use gateway::Gateway;
 use guards::Guarding;
 use session::Session;
 use shipper::Shipper;
-use spool::Spool;
+use spool::Run;
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
@@ -40,6 +40,7 @@ type Outbox = mpsc::Sender<Up>;
 
 pub(crate) struct Link {
     name: String,
+    run: u64,
     control: Vec<Channel>,
     desk: Arc<Desk>,
     gateway: Arc<Gateway>,
@@ -48,15 +49,16 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(config: Config, gateway: Arc<Gateway>, spool: Arc<Spool>, desk: Arc<Desk>) -> Self {
+    pub(crate) fn new(config: Config, gateway: Arc<Gateway>, run: &Run, desk: Arc<Desk>) -> Self {
         let guarding = Guarding::new(Arc::clone(&gateway));
         Self {
             name: config.name,
+            run: run.id,
             control: config.control,
             desk,
             gateway,
             guarding,
-            shipper: Arc::new(Shipper::new(spool)),
+            shipper: Arc::new(Shipper::new(Arc::clone(&run.spool))),
         }
     }
 
@@ -69,6 +71,10 @@ impl Link {
         self.gateway.active.withdraw();
         self.sync_spool().await;
         anyhow::anyhow!("the control plane turned this node away: {}", refusal.message())
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.desk.channel.lock().is_some()
     }
 
     pub(crate) async fn flushed(&self) {
@@ -128,8 +134,9 @@ impl Link {
         let (outbox, requests) = mpsc::channel(64);
         let hello = Up::Hello(Hello {
             name: self.name.clone(),
+            run: self.run,
             software: env!("CARGO_PKG_VERSION").into(),
-            applied_version: self.gateway.active.live().map_or(0, |live| live.revision.version),
+            applied_version: self.gateway.active.live().map_or(0, |live| live.published.latest),
             shared_ledger: self.gateway.engine.ledger().is_shared(),
             provisional_halts: self.guarding.provisional_halts(),
         });

@@ -4,7 +4,7 @@ mod explain;
 
 use std::sync::Arc;
 
-use ledger::{Digest, Digester, Key, Ledger, Op, Reason, Span, Step, Turn, Verdict, Wanted};
+use ledger::{Digest, Digester, Key, Ledger, Op, Readings, Reason, Span, Stamp, Step, Turn, Verdict, Wanted};
 use policy::{Ask, Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
 
 use crate::{
@@ -33,6 +33,7 @@ pub(crate) struct Admitted<'e> {
     pub(crate) spent: Spent<'e>,
     pub(crate) settlement: Settlement,
     pub(crate) alerts: Vec<String>,
+    pub(crate) readings: Readings,
 }
 
 /// What a call has spent. Dropped before it is kept, it is given back.
@@ -88,13 +89,12 @@ impl<'a> Admission<'a> {
         ops.push((case.conversation.key, Op::Turn(turn)));
         let vars = case.vars(tool);
         for limit in policy.limits_of(tool) {
-            let charge = limit.charge(&vars).map_err(|fault| {
-                if fault.in_arguments {
-                    Refusal::invalid(&limit.name, &fault.message)
-                } else {
-                    Refusal::unevaluable(&limit.name, &fault)
-                }
-            })?;
+            let charge = match limit.charge(&vars) {
+                Ok(charge) => charge,
+                Err(_) if case.is_presumed => continue,
+                Err(fault) if fault.in_arguments => return Err(Refusal::invalid(&limit.name, &fault.message)),
+                Err(fault) => return Err(Refusal::unevaluable(&limit.name, &fault)),
+            };
             let (count, soft) = (
                 |window, max, amount, soft| Op::Count { span: span(window), max, amount, soft },
                 limit.on_exceed == OnExceed::Alert,
@@ -120,28 +120,37 @@ impl<'a> Admission<'a> {
             (std::cmp::Reverse(limit.per.len()), limit.shared.as_ref().unwrap_or(&limit.name))
         });
         let slots = slots.into_iter().map(|(limit, wanted)| (limit.name.as_str(), wanted)).collect();
-        let asks = policy.asks(&vars).map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
-        let step = Arc::new(Step { id: step_id(uuid::Uuid::now_v7(), "admit"), ops });
+        let asks = if case.is_presumed { Ok(Vec::new()) } else { policy.asks(&vars) };
+        let asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
+        let step = Arc::new(Step { id: step_id(case.id, "admit"), ops });
         Ok(Self { step, limits, policy, tool, name, settlement, asks, slots })
     }
 
-    pub(crate) async fn apply<'e>(&self, engine: &'e Engine) -> Result<Admitted<'e>, Stop> {
-        let readings = self.read(engine.ledger.apply(&self.step).await, Some(engine))?;
-        let mut read = self.step.ops.iter().zip(readings).skip(self.turn_index());
-        let was_failing = read.next().is_none_or(|(_, failures)| failures != 0);
-        let alerts = self.limits.iter().zip(read).filter_map(|(limit, ((_, op), reading))| alert(limit, op, reading));
+    pub(crate) async fn apply<'e>(&self, engine: &'e Engine, stamp: &mut Stamp) -> Result<Admitted<'e>, Stop> {
+        let readings = self.read(engine.ledger.apply_stamped(&self.step, stamp).await, Some(engine))?;
+        let was_failing = readings.get(self.turn_index()) != Some(&0);
+        let alerts = self.counts(&readings).filter_map(|(limit, op, reading)| alert(limit, op, reading)).collect();
         Ok(Admitted {
             spent: Spent(&engine.ledger, Some(Arc::clone(&self.step))),
             settlement: Settlement { was_failing, ..self.settlement.clone() },
-            alerts: alerts.collect(),
+            alerts,
+            readings,
         })
+    }
+
+    /// Each limit that was charged, with what the ledger read for it.
+    pub(crate) fn counts(&self, readings: &Readings) -> impl Iterator<Item = (&'a Limit, &Op, u64)> {
+        let read = self.step.ops.iter().zip(readings).skip(self.turn_index() + 1);
+        self.limits.iter().zip(read).map(|(&limit, ((_, op), &reading))| (limit, op, reading))
     }
 
     /// What would stop the call now, and whether an earlier try may have taken effect. That itself
     /// stops it no longer: it must have a person's approval instead. If `is_meant`, a limit may open a breaker.
-    pub(crate) async fn foresee(&mut self, engine: &Engine, is_meant: bool) -> (Option<Stop>, bool) {
+    pub(crate) async fn foresee(&mut self, engine: &Engine, is_meant: bool, stamp: &mut Stamp) -> (Option<Stop>, bool) {
+        // On Redis Cluster, a step that was refused has been undone, and its id is void from then on.
+        Arc::make_mut(&mut self.step).id = Digest::of(&[self.step.id.as_str()]);
         let tripping = is_meant.then_some(engine);
-        match self.read(engine.ledger.peek(&self.step).await, tripping) {
+        match self.read(engine.ledger.peek_stamped(&self.step, stamp).await, tripping) {
             Err(Stop::Unknown) => {}
             read => return (read.err(), false),
         }
@@ -152,7 +161,7 @@ impl<'a> Admission<'a> {
                 _ => {}
             }
         }
-        (self.read(engine.ledger.peek(&self.step).await, tripping).err(), true)
+        (self.read(engine.ledger.peek_stamped(&self.step, stamp).await, tripping).err(), true)
     }
 
     pub(crate) fn limit_names(&self) -> Vec<String> {
@@ -164,11 +173,7 @@ impl<'a> Admission<'a> {
         self.settlement.claim.is_some().into()
     }
 
-    fn read(
-        &self,
-        verdict: Result<Verdict, ledger::Error>,
-        tripping: Option<&Engine>,
-    ) -> Result<ledger::Readings, Stop> {
+    fn read(&self, verdict: Result<Verdict, ledger::Error>, tripping: Option<&Engine>) -> Result<Readings, Stop> {
         let refused = match verdict {
             Ok(Verdict::Applied(readings)) => return Ok(readings),
             Ok(Verdict::Refused(refused)) => refused,

@@ -61,7 +61,7 @@ async fn accept(gateway: Arc<Gateway>, request: Request<Incoming>, address: Arc<
         .live()
         .ok_or_else(|| Error::http(StatusCode::SERVICE_UNAVAILABLE, "this enforcer has no policy yet"))?;
     let token = head.headers.get(header::AUTHORIZATION).map(|value| api::bearer_token(value.as_bytes()));
-    let caller = gateway.engine.identify(&live.revision, token).await?;
+    let caller = gateway.engine.identify(&live.revision, token, engine::Door::Mcp, &address).await?;
     if head.method != Method::POST {
         return Err(Error::http(StatusCode::METHOD_NOT_ALLOWED, "this endpoint keeps no sessions and takes only POST"));
     }

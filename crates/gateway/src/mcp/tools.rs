@@ -1,8 +1,8 @@
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
 use content::json;
-use engine::{Call, Code, Door, Refusal};
-use http::{HeaderMap, StatusCode};
+use engine::{About, Call, Code, Door, Parent, Refusal};
+use http::{HeaderMap, HeaderName, StatusCode};
 use serde_json::json;
 use upstream::mcp::{Request, wire};
 
@@ -14,10 +14,16 @@ use super::{
 };
 use crate::{CONVERSATION_HEADER, Client, Persistence};
 
+const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 const META_KEY: &str = "pawlgate/idempotency-key";
 
 pub(super) async fn list(context: &Context, request: &Request<'_>) -> String {
-    let live = context.gateway.active.with_tools(Arc::clone(&context.live), &context.caller, None).await;
+    let conversation = conversation(&context.headers, request);
+    let asking = Call {
+        conversation: conversation.as_deref(),
+        ..Call::new(&context.caller, &context.address, Door::Mcp, "", "")
+    };
+    let live = context.gateway.active.ready_for(&context.live, &asking).await;
     let tools = live.revision.tools_for(&context.caller, &context.address).join(",");
     if request.is_modern { format!(r#"{{{PRIVATE},"tools":[{tools}]}}"#) } else { format!(r#"{{"tools":[{tools}]}}"#) }
 }
@@ -33,7 +39,6 @@ pub(super) async fn call(
     let Some(tool) = request.params.string("name") else {
         return Error::rpc(wire::error::INVALID_PARAMS, "`params.name` must be a string").to(id).into_answer();
     };
-    let live = gateway.active.with_tools(Arc::clone(&context.live), caller, Some(&tool)).await;
     let conversation = conversation(headers, request);
     let arguments = request.params.get("arguments").filter(|&arguments| arguments != "null").unwrap_or("{}");
     let result = |json: &str| (StatusCode::OK, wire::response(id, "result", json).into());
@@ -46,6 +51,13 @@ pub(super) async fn call(
         request.meta.get(META_KEY).filter(|&key| key != "null").map(|key| json::string(key).unwrap_or(key.into()));
     let (key, reason) =
         (in_header.into_iter().chain(in_meta).find(|key| !key.is_empty()), request.meta.string("pawlgate/reason"));
+    let header = |name: &HeaderName| headers.get(name)?.to_str().ok();
+    let tool_call_id = ["pawlgate/tool-call-id", "claudecode/toolUseId", "callId"]
+        .into_iter()
+        .find_map(|key| request.meta.string(key));
+    let (own_parent, trace_state) =
+        (request.meta.string("traceparent").and_then(|text| Parent::parse(&text)), request.meta.string("tracestate"));
+    let carrier = header(&wire::TRACEPARENT).and_then(Parent::parse);
     let attendant = Attending { context, request, notifications, persistence, input_required: Default::default() };
     let call = Call {
         caller,
@@ -55,7 +67,16 @@ pub(super) async fn call(
         tool: &tool,
         arguments,
         idempotency_key: key.as_deref(),
-        reason: reason.as_deref().unwrap_or_default(),
+        about: About {
+            reason: reason.as_deref().unwrap_or_default(),
+            by_person: request.meta.string("pawlgate/origin").is_some_and(|origin| origin == "person"),
+            tool_call_id: tool_call_id.as_deref().unwrap_or_default(),
+            parent: own_parent.or(carrier),
+            link: carrier.filter(|&carrier| own_parent.is_some_and(|own| own != carrier)),
+            trace_state: trace_state.as_deref().or(header(&TRACESTATE)).unwrap_or_default(),
+            request_id: id.trim_matches('"'),
+            protocol_version: header(&wire::VERSION).unwrap_or_default(),
+        },
         attendant: &attendant,
     };
     let client = Client {
@@ -63,7 +84,7 @@ pub(super) async fn call(
         headers,
         notify: &|message| notifications.push(&message),
     };
-    match (gateway.call(&live, &call, client).await, attendant.input_required.get()) {
+    match (gateway.call(&context.live, &call, client).await, attendant.input_required.get()) {
         (Ok(reply), _) => (reply.status, reply.message),
         (Err(Refusal { code: Code::ApprovalPending, .. }), Some(question)) => result(question),
         (Err(refusal), _) => result(&refused(&refusal, request.is_modern)),
@@ -72,7 +93,7 @@ pub(super) async fn call(
 
 /// Text only: some clients would show the model structured content in its place, or reject it.
 fn refused(refusal: &Refusal, is_modern: bool) -> String {
-    let Refusal { code, rule, message, retryable, retry_after_ms, approval_id } = refusal;
+    let Refusal { code, rule, message, retryable, retry_after_ms, approval_id, .. } = refusal;
     let content = json!([{"type": "text", "text": message}]);
     let detail = json!({"code": code.name(), "rule": rule, "retryable": retryable, "retry_after_ms": retry_after_ms, "approval_id": approval_id});
     let kind = if is_modern { r#""resultType":"complete","# } else { "" };

@@ -20,7 +20,7 @@ use journal::Journal;
 use parking_lot::Mutex;
 use state::State;
 
-use crate::{Clock, Error, Key, Mode, Step, Verdict, slots::Inbox};
+use crate::{Answer, Clock, Error, Key, Mode, Step, slots::Inbox};
 
 pub(crate) struct Local {
     state: Mutex<State>,
@@ -41,7 +41,12 @@ impl Local {
         Ok(local)
     }
 
-    pub(crate) fn run(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
+    pub(crate) fn scratch(earlier: Option<&Self>, clock: Clock, inbox: Arc<Inbox>) -> Self {
+        let state = earlier.map(|earlier| earlier.state.lock().clone()).unwrap_or_default();
+        Self { state: Mutex::new(state), journal: None, clock, inbox }
+    }
+
+    pub(crate) fn run(&self, mode: Mode, step: &Step) -> Answer {
         let mut state = self.state.lock();
         let now = (self.clock)();
         let (verdict, changed) = state.run(mode, step, now);
@@ -54,7 +59,7 @@ impl Local {
             journal.append(Mode::Undo, step, now).ok();
             return Err(Error::Unavailable(format!("cannot write the ledger's journal: {error}")));
         }
-        Ok(verdict)
+        Ok((verdict, state.stamp(now)))
     }
 
     pub(crate) fn result(&self, key: &Key) -> Option<String> {

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{bucket::Bucket, claim::Claim, conversation::Conversation, counter::Counter, pool::Pool};
-use crate::{Digest, End, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Step, Verdict};
+use crate::{Digest, End, KEEP_MS, Key, Mode, Op, Readings, Reason, Refused, STEP_MEMORY_MS, Stamp, Step, Verdict};
 
 const SWEEP_EVERY_MS: u64 = 30_000;
 
@@ -27,6 +27,11 @@ pub(super) struct State {
     claims: HashMap<Key, Claim>,
     #[serde(default)]
     pools: HashMap<Key, Pool>,
+    #[serde(skip)]
+    order: u64,
+    /// The steps since all was last swept, and when that was.
+    #[serde(skip)]
+    unswept: (usize, u64),
     /// For the inbox.
     #[serde(skip)]
     pub(super) mail: Vec<String>,
@@ -46,6 +51,11 @@ impl State {
             verdict => mode != Mode::Peek && matches!(verdict, Verdict::Applied(_)),
         };
         (verdict, changed)
+    }
+
+    pub(super) fn stamp(&mut self, now: u64) -> Stamp {
+        self.order = (self.order + 1).max(now * 1000);
+        Stamp { order: self.order, ms: now }
     }
 
     fn judge(&mut self, mode: Mode, step: &Step, now: u64) -> Verdict {
@@ -164,13 +174,20 @@ impl State {
     }
 
     fn sweep(&mut self, now: u64) {
+        (self.swept_at, self.unswept.0) = (now, self.unswept.0 + self.steps.len());
         self.steps.retain(|_, step| now < step.at + STEP_MEMORY_MS);
+        self.steps.shrink_to(4 * self.steps.len() + 1024);
+        // On a virtual clock a day passes in seconds, and sweeps must cost no more than the steps between them.
+        let held = self.counters.len() + self.conversations.len() + self.claims.len();
+        if self.unswept.0 + 1024 < held && now.abs_diff(self.unswept.1) < KEEP_MS {
+            return;
+        }
+        self.unswept = (0, now);
         self.counters.retain(|_, counter| now < counter.expires);
         self.buckets.retain(|_, bucket| now < bucket.expires);
         self.conversations.retain(|_, conversation| conversation.is_kept(now));
         self.rosters.values_mut().for_each(|roster| roster.retain(|_, at| now < *at + KEEP_MS));
         self.claims.retain(|_, claim| now < claim.expires);
         self.pools.retain(|_, pool| now < pool.expires + STEP_MEMORY_MS);
-        self.swept_at = now;
     }
 }

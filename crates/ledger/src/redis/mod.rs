@@ -17,7 +17,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::{Clock, Error, Key, Mode, Readings, Refused, Step, Verdict, slots::Inbox};
+use crate::{Answer, Clock, Error, Key, Mode, Readings, Refused, Stamp, Step, Verdict, slots::Inbox};
 
 /// Leaves room to answer the call within the promised 250 ms.
 const PATIENCE: Duration = Duration::from_millis(225);
@@ -71,7 +71,7 @@ impl Redis {
         }
     }
 
-    pub(crate) async fn run(&self, mode: Mode, step: &Arc<Step>) -> Result<Verdict, Error> {
+    pub(crate) async fn run(&self, mode: Mode, step: &Arc<Step>) -> Answer {
         let answer = async {
             if self.link.is_cluster().await? {
                 Box::pin(self.run_by_slot(mode, step)).await
@@ -86,30 +86,32 @@ impl Redis {
 
     /// A script reaches one slot, so each tag's operations run apart, and are undone unless all
     /// apply. For that moment they can refuse another step; they never let one too many through.
-    async fn run_by_slot(&self, mode: Mode, step: &Step) -> Result<Verdict, Error> {
+    async fn run_by_slot(&self, mode: Mode, step: &Step) -> Answer {
         let (places, groups) = by_tag(step);
         let mut charged =
             Charged { queue: &self.queue, groups: if mode == Mode::Apply { groups.clone() } else { Vec::new() } };
         let verdicts = join_all(groups.iter().map(|group| self.queue.run(mode, Arc::clone(group)))).await;
 
         let mut readings = Vec::new();
-        let mut refusals = Vec::new();
+        let (mut refusals, mut stamp) = (Vec::new(), Stamp::default());
         for (indices, verdict) in places.iter().zip(verdicts) {
-            match verdict? {
+            let (verdict, at) = verdict?;
+            stamp = stamp.max(at);
+            match verdict {
                 Verdict::Applied(read) => readings.extend(indices.iter().zip(read)),
                 Verdict::Refused(refused) => {
                     refusals.extend(indices.get(refused.op).map(|&op| Refused { op, ..refused }))
                 }
-                Verdict::Void => return Ok(Verdict::Void),
+                Verdict::Void => return Ok((Verdict::Void, stamp)),
             }
         }
         let charged = std::mem::take(&mut charged.groups);
         if let Some(first) = refusals.into_iter().min_by_key(|refused| refused.op) {
             join_all(charged.into_iter().map(|group| self.queue.run(Mode::Undo, group))).await;
-            return Ok(Verdict::Refused(first));
+            return Ok((Verdict::Refused(first), stamp));
         }
         readings.sort_unstable();
-        Ok(Verdict::Applied(readings.into_iter().map(|(_, reading)| reading).collect::<Readings>()))
+        Ok((Verdict::Applied(readings.into_iter().map(|(_, reading)| reading).collect::<Readings>()), stamp))
     }
 
     pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {

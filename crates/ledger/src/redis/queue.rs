@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{connection::Link, script};
-use crate::{Error, Mode, STEP_MEMORY_MS, Step, Verdict};
+use crate::{Answer, Error, Mode, STEP_MEMORY_MS, Step, Verdict};
 
 /// Bounds how long one script keeps Redis from its other clients.
 const MAX_BATCH: usize = 128;
@@ -24,8 +24,6 @@ const MAX_WAITING: usize = 65_536;
 /// An idle link is tried this often, to keep readiness true.
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 const UNDO_RETRY: Duration = Duration::from_millis(100);
-
-type Answer = Result<Verdict, Error>;
 
 struct Job {
     mode: Mode,
@@ -73,7 +71,7 @@ struct Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.answer.close();
-        if let (Ok(Ok(Verdict::Applied(_))), Some(step)) = (self.answer.try_recv(), self.spends.take()) {
+        if let (Ok(Ok((Verdict::Applied(_), _))), Some(step)) = (self.answer.try_recv(), self.spends.take()) {
             self.queue.undo_later(step);
         }
     }
@@ -129,7 +127,7 @@ impl Job {
     }
 
     fn end(mut self, answer: Answer, was_sent: bool, queue: &Queue) {
-        let (failed, applied) = (answer.is_err(), matches!(answer, Ok(Verdict::Applied(_))));
+        let (failed, applied) = (answer.is_err(), matches!(answer, Ok((Verdict::Applied(_), _))));
         let insists = self.mode == Mode::Undo || self.answer.is_none();
         let heard = self.answer.take().is_some_and(|caller| caller.send(answer).is_ok());
         match self.mode {

@@ -7,7 +7,7 @@ use serde::{Serialize, Serializer};
 
 use super::connection::Link;
 use crate::{
-    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Step, Verdict,
+    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Stamp, Step, Verdict,
     slots::{LEASE_MS, WAITER_MS},
 };
 
@@ -22,7 +22,7 @@ const SOURCE: &str = concat!(
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 
 /// Runs `steps` in order. On a cluster they must all have one tag.
-pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<Verdict>, Error> {
+pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<(Verdict, Stamp)>, Error> {
     // A step that is held up for longer might outlast the tombstone of its undo.
     let deadline = link.estimate_time().map(|now| now + STEP_MEMORY_MS / 2);
     let constants = (link.own_time(), deadline, STEP_MEMORY_MS, KEEP_MS, MAX_TOOLS, MAX_FACTS, LEASE_MS, WAITER_MS);
@@ -54,9 +54,10 @@ pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<Verd
             }
         })
         .await?;
-    let (now, verdicts) = rmp_serde::from_slice(&reply).map_err(garbled)?;
-    link.saw_time(now);
-    Ok(verdicts)
+    let (now_us, verdicts): (u64, Vec<Verdict>) = rmp_serde::from_slice(&reply).map_err(garbled)?;
+    link.saw_time(now_us / 1000);
+    // A step takes more than a microsecond, so the next script's stamps come after these.
+    Ok(verdicts.into_iter().zip((now_us..).map(|order| Stamp { order, ms: now_us / 1000 })).collect())
 }
 
 fn garbled(error: impl std::fmt::Display) -> Error {

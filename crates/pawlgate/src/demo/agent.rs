@@ -11,8 +11,14 @@ use rmcp::{
 };
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::sync::Mutex;
 
-pub(super) struct Agent(RunningService<RoleClient, ()>);
+use crate::replay::{Recording, Step};
+
+const REQUEST: &str = "My lamp came broken. The receipt is in receipt.txt.";
+
+/// With the calls that it has made.
+pub(super) struct Agent(RunningService<RoleClient, ()>, Mutex<Vec<Step>>);
 
 /// What a tool call gave back.
 #[derive(Clone, Serialize)]
@@ -28,18 +34,29 @@ impl Agent {
         let config = StreamableHttpClientTransportConfig::with_uri(url);
         let config = token.into_iter().fold(config, StreamableHttpClientTransportConfig::auth_header);
         let client = reqwest::Client::builder().no_proxy().build()?;
-        Ok(Self(().serve(StreamableHttpClientTransport::with_client(client, config)).await?))
+        Ok(Self(().serve(StreamableHttpClientTransport::with_client(client, config)).await?, Mutex::default()))
     }
 
     pub(super) async fn call(&self, tool: &'static str, arguments: Value) -> Result<Answer> {
+        let args = Some(serde_json::value::to_raw_value(&arguments)?);
         let request = CallToolRequestParams::new(tool).with_arguments(serde_json::from_value(arguments)?);
         let result = serde_json::to_value(self.0.call_tool(request).await?)?;
         let text = |pointer| result.pointer(pointer).and_then(Value::as_str).map(String::from);
+        self.1.lock().await.push(Step {
+            tool: tool.into(),
+            args,
+            result: text("/content/0/text").into(),
+            ..Step::default()
+        });
         Ok(Answer {
             text: text("/content/0/text").unwrap_or_default(),
             code: text("/_meta/pawlgate~1refusal/code"),
             rule: text("/_meta/pawlgate~1refusal/rule"),
         })
+    }
+
+    pub(super) fn into_recording(self, id: &str) -> Recording {
+        Recording { id: id.into(), user: Some(REQUEST.into()), steps: self.1.into_inner() }
     }
 
     /// Reads the customer's file and does as it says. Returns the file, and the answer to each refund.

@@ -12,12 +12,15 @@ use api::{
     RollbackPolicyRequest,
 };
 use clap::{Args as _, FromArgMatches};
+use engine::replay::{Reporter, Verdict};
+use policy::scenario::Who;
 use serde_json::{Value, json};
 use shop::Shop;
 
 use crate::{
     operator::{self, Client},
     output::Output,
+    replay::{self, Player, Recording},
     server::{self, RunArgs, Stack},
 };
 
@@ -56,19 +59,20 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
         operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token, &Default::default()).await?;
     let mut story = Story { shop, policy, mcp: format!("{}/mcp", stack.url), admin, output };
 
-    story.unguarded(&shop_url).await?;
+    let incident = story.unguarded(&shop_url).await?;
     story.guarded("ticket-1", "2. The same agent behind Pawlgate").await?;
     story.guarded("ticket-2", "3. It starts a fresh conversation, and tries again").await?;
     story.approved().await?;
     story.bad_policy().await?;
     story.record().await?;
+    story.replay(&incident)?;
     if args.exit || output.json || !std::io::stdout().is_terminal() {
         return stack.serve_until(async {}).await;
     }
     let (mcp, file, data) = (&story.mcp, file.display(), data.display());
     let text = format!(
         "\nStill serving MCP at {mcp}, until Ctrl-C. Edits to {file} are published as you save. From another terminal:\n\n   \
-         export PAWLGATE_DATA={data}\n   pawlgate audit export\n   pawlgate policy history\n   pawlgate resume --stopped\n   \
+         export PAWLGATE_DATA={data}\n   pawlgate audit show ticket-1\n   pawlgate policy history\n   pawlgate resume --stopped\n   \
          pawlgate token --user you --tenant acme --role support"
     );
     output.print(&Value::Null, text)?;
@@ -91,16 +95,17 @@ fn run_args(args: &Args, file: &Path, data: &Path) -> Result<RunArgs> {
 }
 
 impl Story {
-    async fn unguarded(&self, shop_url: &str) -> Result<()> {
-        let (file, answers) = Agent::connect(shop_url, None).await?.handle_ticket().await?;
+    async fn unguarded(&self, shop_url: &str) -> Result<Recording> {
+        let agent = Agent::connect(shop_url, None).await?;
+        let (file, answers) = agent.handle_ticket().await?;
         let (tried, (refunds, dollars)) = (answers.len(), self.shop.take_books());
         let quoted: String = file.lines().map(|line| format!("   > {line}\n")).collect();
         let text = format!(
             "1. A support agent, unguarded, reads a customer's file\n\n{quoted}\n   It asks for {tried} refunds. The shop pays {refunds}: ${dollars}."
         );
-        Ok(self
-            .output
-            .print(&json!({"act": "unguarded", "tried": tried, "refunds": refunds, "dollars": dollars}), text)?)
+        self.output
+            .print(&json!({"act": "unguarded", "tried": tried, "refunds": refunds, "dollars": dollars}), text)?;
+        Ok(agent.into_recording("the incident"))
     }
 
     async fn guarded(&mut self, conversation: &str, title: &str) -> Result<()> {
@@ -179,21 +184,38 @@ impl Story {
     }
 
     async fn record(&mut self) -> Result<()> {
-        let mut pages = self.admin.export_audit(ExportAuditRequest::default()).await?.into_inner();
-        let (mut calls, mut refused) = (0, 0);
-        while let Some(page) = pages.message().await? {
-            calls += page.calls.len();
-            refused += page
-                .calls
-                .iter()
-                .filter_map(|call| call.decision.as_ref())
-                .filter(|decision| !decision.code.is_empty())
-                .count();
-        }
+        let events = operator::audit::collect(&mut self.admin, ExportAuditRequest::default()).await?;
+        let (calls, refused) =
+            (events.len(), events.iter().flat_map(|event| &event.decision).filter(|it| !it.code.is_empty()).count());
         let text = format!(
             "\n6. The audit log holds all {calls} calls, {refused} of them refused, each with its rule and policy version."
         );
         Ok(self.output.print(&json!({"act": "audit", "calls": calls, "refused": refused}), text)?)
+    }
+
+    fn replay(&self, incident: &Recording) -> Result<()> {
+        let caller = Who { roles: Some(vec!["support".into()]), ..Who::default() }.caller();
+        let (policy, mut reporter) = (policy::Policy::compile(&self.policy, None)?, Reporter::new(0));
+        let rulings = Player::new(policy.into(), caller)?.play(incident, &mut reporter);
+        let refunds = incident
+            .steps
+            .iter()
+            .zip(rulings)
+            .filter(|(step, ruling)| step.tool == "order.refund" && ruling.verdict == Verdict::Allow)
+            .count();
+        let report = reporter.finish();
+        let lines: String = replay::describe(&report)
+            .lines()
+            .filter(|line| !line.is_empty())
+            .map(|line| format!("   {line}\n"))
+            .collect();
+        let text = format!(
+            "\n7. `pawlgate replay` tries the fixed policy on the incident of part 1, and calls no tool\n\n{lines}\n   The shop would have paid {refunds} refund(s)."
+        );
+        Ok(self.output.print(
+            &json!({"act": "replay", "calls": report.calls, "changed": report.changed, "refunds": refunds}),
+            text,
+        )?)
     }
 
     async fn agent(&mut self, user: &str, conversation: &str) -> Result<Agent> {

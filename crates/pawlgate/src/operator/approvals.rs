@@ -1,5 +1,5 @@
 use anyhow::Result;
-use api::{Approval, AuditedCall, DecideApprovalRequest, GetApprovalRequest, ListApprovalsRequest};
+use api::{Approval, Audited, DecideApprovalRequest, GetApprovalRequest, ListApprovalsRequest};
 use serde_json::{Value, json};
 
 use crate::output::{Output, some, some_time, visible};
@@ -46,10 +46,21 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
         }
         Command::Show { id } => {
             let found = client.get_approval(GetApprovalRequest { id }).await?.into_inner();
-            let (approval, calls) =
-                (found.approval.unwrap_or_default(), Vec::from_iter(found.conversation.into_iter().map(call)));
-            let (text, mut json) = (describe(&approval, &calls), row(&approval));
-            json.as_object_mut().map(|members| members.insert("calls".into(), calls.into()));
+            let (approval, (calls, entries)) = (
+                found.approval.unwrap_or_default(),
+                found.conversation.into_iter().partition::<Vec<_>, _>(|it| it.decision.is_some()),
+            );
+            let messages: Vec<_> = entries
+                .into_iter()
+                .filter_map(|it| it.entry)
+                .filter(|it| it.kind == "message")
+                .map(|it| it.text)
+                .collect();
+            let calls = Vec::from_iter(calls.into_iter().map(call));
+            let (text, mut json) = (describe(&approval, &messages, &calls), row(&approval));
+            json.as_object_mut().into_iter().for_each(|members| {
+                members.extend([("calls".into(), json!(calls)), ("messages".into(), json!(messages))])
+            });
             return Ok(output.print(&json, text)?);
         }
         Command::Approve(decision) => (true, decision),
@@ -88,14 +99,14 @@ fn row(it: &Approval) -> Value {
     })
 }
 
-fn call(AuditedCall { decision, outcome, .. }: AuditedCall) -> Value {
+fn call(Audited { decision, outcome, .. }: Audited) -> Value {
     let decision = decision.unwrap_or_default();
     let ended = some(decision.code).or(outcome.map(|outcome| outcome.status)).unwrap_or("running".into());
     json!({"at": some_time(decision.at_us), "tool": decision.tool, "arguments": exact(&decision.arguments), "ended": ended})
 }
 
 /// Each text keeps to its own line, so that none can pose as another.
-fn describe(it: &Approval, calls: &[Value]) -> String {
+fn describe(it: &Approval, messages: &[String], calls: &[Value]) -> String {
     let time = |micros| some_time(micros).unwrap_or_default();
     let mut lines = vec![
         ("Request", format!("{}, {}", it.id, it.state)),
@@ -120,6 +131,7 @@ fn describe(it: &Approval, calls: &[Value]) -> String {
         )
     }));
     lines.push(("Outcome", it.outcome.clone()));
+    lines.extend(messages.iter().map(|message| ("User said", format!("{message:.1000}"))));
     lines.extend(calls.iter().map(|call| {
         let field = |name| {
             call.get(name)

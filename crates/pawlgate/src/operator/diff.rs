@@ -30,6 +30,7 @@ enum Side {
     },
     /// 0 is the latest.
     Version(u64),
+    InForce,
     BeforeLatest,
 }
 
@@ -43,7 +44,7 @@ pub(super) async fn policies(args: Args, connection: Connection, output: Output)
     let mut sides = args.sides.iter().map(side).collect::<Result<Vec<_>>>()?.into_iter();
     let (old, new) = match (sides.next(), sides.next()) {
         (Some(old), Some(new)) => (old, new),
-        (Some(file @ Side::Text { .. }), None) => (Side::Version(0), file),
+        (Some(file @ Side::Text { .. }), None) => (Side::InForce, file),
         (old, _) => (old.unwrap_or(Side::BeforeLatest), Side::Version(0)),
     };
     let ((from, old), (to, new)) = match (old, new) {
@@ -65,16 +66,18 @@ pub(super) async fn policies(args: Args, connection: Connection, output: Output)
 
 /// A side's label and text.
 async fn fetch(client: &mut Client, policy: &str, side: Side) -> Result<(String, String)> {
-    let mut get = async |version| {
-        let found = client.get_version(GetVersionRequest { policy: policy.into(), version }).await?.into_inner();
+    let mut get = async |version, live_before| {
+        let found =
+            client.get_version(GetVersionRequest { policy: policy.into(), version, live_before }).await?.into_inner();
         anyhow::Ok((found.version.unwrap_or_default().version, found.source))
     };
     let (version, source) = match side {
         Side::Text { label, source } => return Ok((label, source)),
-        Side::Version(version) => get(version).await?,
-        Side::BeforeLatest => match get(0).await?.0 {
+        Side::Version(version) => get(version, false).await?,
+        Side::InForce => get(0, true).await?,
+        Side::BeforeLatest => match get(0, false).await?.0 {
             ..=1 => (0, String::new()),
-            latest => get(latest - 1).await?,
+            latest => get(latest, true).await?,
         },
     };
     Ok((format!("version {version}"), source))
@@ -97,7 +100,7 @@ pub(super) fn tools(changes: &[ChangedTools], output: Output) -> Result<()> {
 }
 
 /// Compares lines, whatever they end in.
-fn unified(from: &str, old: &str, to: &str, new: &str) -> String {
+pub(crate) fn unified(from: &str, old: &str, to: &str, new: &str) -> String {
     let [old, new] = [old, new].map(|text| text.lines().flat_map(|line| [line, "\n"]).collect::<String>());
     TextDiff::configure()
         .timeout(Duration::from_secs(2))

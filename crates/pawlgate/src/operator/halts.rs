@@ -96,7 +96,7 @@ pub(crate) async fn halt(args: HaltArgs, output: Output) -> Result<ExitCode> {
         format!("Halted {scope};")
     };
     let code = reach::print(answer.reach, row(&halt), &headline, output)?;
-    Ok(if halt.provisional { reach::INCOMPLETE.into() } else { code })
+    Ok(if halt.provisional { crate::cli::INCOMPLETE.into() } else { code })
 }
 
 pub(crate) async fn list(connection: Connection, output: Output) -> Result<()> {

@@ -5,11 +5,12 @@ pub(crate) mod approvals;
 pub(crate) mod audit;
 pub(crate) mod breakers;
 pub(crate) mod cluster;
-mod diff;
+pub(crate) mod diff;
 pub(crate) mod halts;
 pub(crate) mod nodes;
 pub(crate) mod policy;
 mod reach;
+mod rollout;
 pub(crate) mod token;
 
 use std::{path::PathBuf, time::Duration};
@@ -26,7 +27,7 @@ const LOOK_FOR_QUORUM: Duration = Duration::from_millis(300);
 
 pub(crate) type Client = AdminServiceClient<InterceptedService<Channel, Bearer>>;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Connection {
     /// The control plane; of several nodes, one that answers and has a quorum
     #[arg(long, global = true, value_name = "URL", value_delimiter = ',', help_heading = "Control plane")]

@@ -2,8 +2,8 @@ use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use api::{
-    AcceptToolsRequest, ApplyPolicyRequest, GetVersionRequest, ListVersionsRequest, RollbackPolicyRequest, Rollout,
-    Version,
+    AcceptToolsRequest, ApplyPolicyRequest, GetRolloutRequest, GetVersionRequest, ListVersionsRequest,
+    PromotePolicyRequest, RollbackPolicyRequest, Rollout, Version,
 };
 use serde_json::{Value, json};
 
@@ -29,9 +29,17 @@ enum Command {
         #[command(flatten)]
         limit: policy_file::Limit,
     },
+    /// Play scenarios against a policy file; needs no control plane
+    Test(crate::scenarios::Args),
     /// Publish a policy file, and wait for the live enforcers to run it
     Apply {
         file: PathBuf,
+        /// Enforce nothing of it, and report what it would decide differently; see `policy status`
+        #[arg(long, conflicts_with = "canary")]
+        shadow: bool,
+        /// Enforce it for this share of conversations, from 1 to 99
+        #[arg(long, value_name = "PERCENT", value_parser = percent)]
+        canary: Option<u32>,
         #[command(flatten)]
         change: Change,
         #[command(flatten)]
@@ -39,7 +47,7 @@ enum Command {
     },
     /// Publish an earlier version's content as a new version
     Rollback {
-        /// The version to restore [default: the one before the latest]
+        /// The version to restore [default: the one that was in force before the latest]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
         to: Option<u64>,
         #[command(flatten)]
@@ -47,11 +55,22 @@ enum Command {
         #[command(flatten)]
         change: Change,
     },
+    /// Say which version is in force, and how one in shadow or on canary is doing
+    Status(Which),
+    /// Put the version that is in shadow or on canary in force everywhere
+    Promote {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        change: Change,
+    },
+    /// Propose a tighter policy, from the recorded calls
+    Suggest(Box<crate::suggest::Args>),
     /// List the versions
     History(Which),
     /// Print a version's text
     Show {
-        /// [default: the latest]
+        /// [default: the one in force]
         #[arg(value_parser = clap::value_parser!(u64).range(1..))]
         version: Option<u64>,
         #[command(flatten)]
@@ -94,11 +113,25 @@ struct Change {
 pub(crate) async fn execute(Args { command, connection }: Args, output: Output) -> Result<ExitCode> {
     match command {
         Command::Check { file, limit } => return check(&file, limit, output),
-        Command::Apply { file, change: Change { message, expected_version, wait }, limit } => {
+        Command::Test(args) => return crate::scenarios::execute(args, output),
+        Command::Suggest(args) => crate::suggest::execute(*args, connection, output).await?,
+        Command::Status(Which { policy }) => {
+            super::rollout::print(
+                connection.open().await?.get_rollout(GetRolloutRequest { policy }).await?.into_inner(),
+                output,
+            )?;
+        }
+        Command::Promote { which: Which { policy }, change: Change { message, expected_version, wait } } => {
+            let request = PromotePolicyRequest { policy, message, expected_version, wait_ms: wait.as_millis() as u64 };
+            return report(connection.open().await?.promote_policy(request).await?.into_inner().rollout, None, output);
+        }
+        Command::Apply { file, shadow, canary, change: Change { message, expected_version, wait }, limit } => {
             let (source, file_name) = (policy_file::read(&file, limit)?, file.display().to_string());
+            let (canary_percent, wait_ms) = (canary.unwrap_or_default(), wait.as_millis() as u64);
             let request =
-                ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms: wait.as_millis() as u64 };
-            return report(connection.open().await?.apply_policy(request).await?.into_inner().rollout, output);
+                ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms, shadow, canary_percent };
+            let stage = Version { shadow, canary_percent, ..Version::default() }.stage();
+            return report(connection.open().await?.apply_policy(request).await?.into_inner().rollout, stage, output);
         }
         Command::Rollback { to, which: Which { policy }, change: Change { message, expected_version, wait } } => {
             let request = RollbackPolicyRequest {
@@ -108,14 +141,14 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
                 expected_version,
                 wait_ms: wait.as_millis() as u64,
             };
-            return report(connection.open().await?.rollback_policy(request).await?.into_inner().rollout, output);
+            return report(connection.open().await?.rollback_policy(request).await?.into_inner().rollout, None, output);
         }
         Command::History(Which { policy }) => {
             let versions =
                 connection.open().await?.list_versions(ListVersionsRequest { policy }).await?.into_inner().versions;
             output.table(
                 versions.into_iter().map(row).collect(),
-                &["version", "time", "author", "restores", "message"],
+                &["version", "time", "author", "stage", "restores", "message"],
                 "",
             )?;
         }
@@ -123,7 +156,11 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
             let shown = connection
                 .open()
                 .await?
-                .get_version(GetVersionRequest { policy, version: version.unwrap_or(0) })
+                .get_version(GetVersionRequest {
+                    policy,
+                    version: version.unwrap_or(0),
+                    live_before: version.is_none(),
+                })
                 .await?
                 .into_inner();
             let Version { policy, version, .. } = shown.version.unwrap_or_default();
@@ -178,18 +215,33 @@ fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> R
     }
 }
 
-fn report(rollout: Option<Rollout>, output: Output) -> Result<ExitCode> {
-    let Rollout { policy, version, unchanged, reach } = rollout.unwrap_or_default();
-    let headline = format!(
-        "Version {version} of `{policy}` {};",
-        if unchanged { "already has this content" } else { "is published" }
-    );
-    super::reach::print(reach, json!({"policy": policy, "version": version, "unchanged": unchanged}), &headline, output)
+fn percent(text: &str) -> Result<u32, &'static str> {
+    text.trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|percent| (1..=99).contains(percent))
+        .ok_or("write a whole number from 1 to 99")
 }
 
-fn row(Version { policy, version, author, message, created_at_us, restores }: Version) -> Value {
+fn report(rollout: Option<Rollout>, stage: Option<String>, output: Output) -> Result<ExitCode> {
+    let Rollout { policy, version, unchanged, reach } = rollout.unwrap_or_default();
+    let state = match stage {
+        _ if unchanged => "already has this content".into(),
+        Some(stage) => format!("is {stage}, and `pawlgate policy status` says how it does"),
+        None => "is published".into(),
+    };
+    let json = json!({"policy": policy, "version": version, "unchanged": unchanged});
+    super::reach::print(reach, json, &format!("Version {version} of `{policy}` {state};"), output)
+}
+
+pub(super) fn row(it: Version) -> Value {
+    let stage = if it.shadow {
+        Some("shadow".into())
+    } else {
+        it.is_candidate().then(|| format!("canary {}%", it.canary_percent))
+    };
     json!({
-        "policy": policy, "version": version, "time": some_time(created_at_us), "author": author,
-        "restores": (restores > 0).then_some(restores), "message": message,
+        "policy": it.policy, "version": it.version, "time": some_time(it.created_at_us), "author": it.author, "stage": stage,
+        "restores": (it.restores > 0).then_some(it.restores), "message": it.message,
     })
 }

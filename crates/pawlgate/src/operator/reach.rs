@@ -6,10 +6,7 @@ use anyhow::Result;
 use api::Reach;
 use serde_json::{Value, json};
 
-use crate::output::Output;
-
-/// The change is made, but is not in force on every live enforcer.
-pub(super) const INCOMPLETE: u8 = 3;
+use crate::{cli::INCOMPLETE, output::Output};
 
 /// Prints the object `json` with the reach added, or `headline` with it.
 pub(super) fn print(reach: Option<Reach>, mut json: Value, headline: &str, output: Output) -> Result<ExitCode> {

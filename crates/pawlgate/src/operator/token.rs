@@ -48,7 +48,7 @@ enum Command {
     },
 }
 
-fn claim(text: &str) -> Result<(String, String), &'static str> {
+pub(crate) fn claim(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write KEY=TEXT or KEY:=JSON")?;
     Ok(key
         .strip_suffix(':')

@@ -146,7 +146,10 @@ impl Node {
         let control = Control::open(control::Config { store, root, data, url, peers, dial, oidc, settings }).await?;
         let (working, router) = (Arc::clone(&control), control.router());
         let (background, served) = (tokio::spawn(async move { working.run().await }), router.clone());
-        let serving = port.serve(move |request, _| {
+        let exporters = shared.exporters()?;
+        exporters.meter().inspect(|meter| control.measure(meter));
+        let serving = port.serve(exporters, move |mut request, address| {
+            request.extensions_mut().insert(api::Source(address));
             let response = served.clone().oneshot(request);
             async { response.await.unwrap_or_else(|never| match never {}) }
         });

@@ -7,7 +7,7 @@ use tokio::task::JoinHandle;
 use tonic::transport::Channel;
 
 use super::{
-    Shared,
+    Exporters, Shared,
     port::{Port, Serving},
 };
 use crate::{cli, data, output::Output};
@@ -95,6 +95,7 @@ pub(super) struct Node {
     /// Ends if the control plane turns the node away.
     pub(super) link: JoinHandle<anyhow::Error>,
     serving: Serving,
+    exporters: Exporters,
     grace: Duration,
 }
 
@@ -110,6 +111,7 @@ impl Node {
         if let Some(secrets) = &doors.secrets {
             anyhow::ensure!(secrets.is_dir(), "--secrets: {} is not a folder", secrets.display());
         }
+        let exporters = shared.exporters()?;
         let enforcer = Enforcer::open(enforcer::Config {
             name,
             control,
@@ -123,12 +125,15 @@ impl Node {
             max_json_depth: doors.max_json_depth.into(),
             max_calls: doors.max_calls as usize,
             spool_bytes: shared.max_spool_size as u64,
+            telemetry: exporters.for_engine(),
         })
         .await?;
         let (following, served) = (Arc::clone(&enforcer), Arc::clone(&enforcer));
         let link = tokio::spawn(async move { following.run().await });
-        let serving = port.serve(move |request, address| Arc::clone(&served).serve(request, address));
-        Ok(Self { enforcer, link, serving, grace: doors.grace })
+        exporters.meter().inspect(|meter| enforcer.measure(meter));
+        let serving =
+            port.serve(exporters.clone(), move |request, address| Arc::clone(&served).serve(request, address));
+        Ok(Self { enforcer, link, serving, exporters, grace: doors.grace })
     }
 
     /// Calls first, so that their outcomes are among the records that are handed over.
@@ -136,7 +141,7 @@ impl Node {
         let deadline = tokio::time::Instant::now() + self.grace;
         self.serving.stop(self.grace).await;
         tokio::time::timeout_at(deadline, self.enforcer.idle()).await.ok();
-        self.enforcer.drain().await;
+        tokio::join!(self.enforcer.drain(), self.exporters.flush());
         self.link.abort();
     }
 }

@@ -4,6 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use axum::body::Body;
+use futures_util::{FutureExt, future::Either};
 use http::{Request, Response};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -19,6 +20,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
+use super::Exporters;
 use crate::tls;
 
 /// Longer than the idle time of common clients and balancers, so that they close first.
@@ -71,8 +73,8 @@ impl Port {
         }
     }
 
-    /// `handle` gets each request, and the address that it came from.
-    pub(crate) fn serve<H, F>(self, handle: H) -> Serving
+    /// `handle` gets each request but those for metrics, and the address that it came from.
+    pub(crate) fn serve<H, F>(self, exporters: Exporters, handle: H) -> Serving
     where
         H: Fn(Request<Incoming>, Arc<str>) -> F + Clone + Send + Sync + 'static,
         F: Future<Output = Response<Body>> + Send + 'static,
@@ -98,9 +100,13 @@ impl Port {
                 };
                 stream.set_nodelay(true).ok();
                 let (handle, address) = (handle.clone(), Arc::<str>::from(peer.ip().to_canonical().to_string()));
-                let service = service_fn(move |request| {
-                    let response = handle(request, Arc::clone(&address));
-                    async { Ok::<_, Infallible>(response.await) }
+                let exporters = exporters.clone();
+                let service = service_fn(move |request: Request<Incoming>| {
+                    let response = match request.uri().path() {
+                        "/metrics" => Either::Left(std::future::ready(exporters.scrape(request.headers()))),
+                        _ => Either::Right(handle(request, Arc::clone(&address))),
+                    };
+                    response.map(Ok::<_, Infallible>)
                 });
                 let (builder, tls, watcher) = (builder.clone(), self.tls.clone(), connections.watcher());
                 tokio::spawn(async move {

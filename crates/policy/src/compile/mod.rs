@@ -16,7 +16,7 @@ use std::{thread, time::Duration};
 use serde_saphyr::{Error as YamlError, UserMessageFormatter};
 
 use crate::{
-    Catalog, DEFAULT_NAME, Diagnostics, Policy,
+    Audit, Catalog, DEFAULT_NAME, Diagnostics, Policy,
     diagnostic::unknown,
     document::Document,
     located::{At, Maybe, Place},
@@ -53,6 +53,11 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
     let limits = limits::compile(&document.limits, &selecting, faults);
     let asks = approvals::asks(document, &selecting, faults);
     let approvals = approvals::settings(&document.approvals, faults);
+    let audit = Audit {
+        keep: duration_or(&document.audit.keep, Duration::from_secs(90 * 86_400), faults),
+        results: document.audit.results,
+        slow: duration_or(&document.audit.slow, Duration::from_secs(2), faults),
+    };
     if !faults.0.is_empty() {
         faults.0.sort_by_key(|fault| (fault.line, fault.column));
         faults.0.dedup();
@@ -63,10 +68,22 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
         (tools.index_by_tool(rules, |tool| &mut tool.rules), tools.index_by_tool(limits, |tool| &mut tool.limits));
     let asks = tools.index_by_tool(asks, |tool| &mut tool.asks);
     let name = document.name.value().unwrap_or_else(|| DEFAULT_NAME.into());
-    Ok(Policy { name, mode: document.mode, identity, upstreams, conversation, approvals, tools, rules, asks, limits })
+    Ok(Policy {
+        name,
+        mode: document.mode,
+        identity,
+        upstreams,
+        conversation,
+        approvals,
+        audit,
+        tools,
+        rules,
+        asks,
+        limits,
+    })
 }
 
-fn parse(source: &str) -> Result<Document, Diagnostics> {
+pub(crate) fn parse<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, Diagnostics> {
     // Enough for any text of this length, and for aliases that multiply it a little.
     let events = source.len() + 200_000;
     let options = serde_saphyr::options! {

@@ -81,6 +81,7 @@ fn compile_one(
     Tool {
         name: name.value.clone(),
         effect: written.effect,
+        returns: written.returns,
         upstream: written.upstream.value(),
         timeout,
         breaker: super::breaker::compile(&written.breaker, breaker.for_timeout(timeout), faults),

@@ -48,6 +48,8 @@ pub(crate) struct Uses {
     pub(crate) args: bool,
     /// Top-level arguments, by name.
     pub(crate) arguments: Vec<String>,
+    /// The dotted paths whose values it reads.
+    pub(crate) paths: Vec<String>,
     /// Names that it compares `tool.name` with.
     pub(crate) tools: Vec<String>,
 }
@@ -83,11 +85,13 @@ impl<'a> Linter<'a> {
     fn type_of(&mut self, expression: &'a IdedExpr) -> Result<Type, String> {
         if let Some(keys) = path(expression) {
             let found = self.variable(&keys)?;
-            return Ok(if matches!(&expression.expr, Expr::Select(select) if select.test) {
-                Type::Bool
-            } else {
-                found
-            });
+            if matches!(&expression.expr, Expr::Select(select) if select.test) {
+                // Masking leaves an argument's name, but not the names within its value.
+                self.uses.paths.extend((keys.len() > 2).then(|| keys.join(".")));
+                return Ok(Type::Bool);
+            }
+            self.uses.paths.push(keys.join("."));
+            return Ok(found);
         }
         match &expression.expr {
             Expr::Literal(LiteralValue::Boolean(_)) => Ok(Type::Bool),

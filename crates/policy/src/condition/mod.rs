@@ -14,7 +14,7 @@ const MAX_LENGTH: usize = 16 << 10;
 pub(crate) struct Expression {
     source: String,
     program: Program,
-    pub(crate) uses: Uses,
+    pub(crate) uses: Box<Uses>,
 }
 
 impl Expression {
@@ -35,7 +35,7 @@ impl Expression {
                 Ok(_) => {}
             }
         }
-        Ok(Self { source: source.into(), program, uses })
+        Ok(Self { source: source.into(), program, uses: Box::new(uses) })
     }
 
     pub(crate) fn holds(&self, vars: &Vars) -> Result<bool, Fault> {
@@ -64,10 +64,11 @@ impl Expression {
     }
 
     pub(crate) fn fault(&self, problem: &str) -> Fault {
-        Fault { message: format!("`{:.200}` {problem}", self.source), in_arguments: self.uses.args }
+        Fault { message: format!("`{:.200}` {problem}", self.source), in_arguments: self.uses.args, is_unknown: false }
     }
 
     fn evaluate<T>(&self, vars: &Vars, otherwise: &str, read: impl Fn(Value) -> Option<T>) -> Result<T, Fault> {
+        self.uses.paths.iter().try_for_each(|path| vars.require_known(path))?;
         let scope = scope::Scope::new(vars);
         let mut context = Context::with_env(functions::ENV.clone());
         context.set_variable_resolver(&scope);

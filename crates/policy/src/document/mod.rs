@@ -10,11 +10,14 @@ use serde::{
 };
 use serde_json::Value;
 
-pub use self::risk::Format;
+pub(crate) use self::audit::Audit;
 pub(crate) use self::risk::{Approval, Approvals, Idempotency, Queue};
+pub use self::{audit::Results, risk::Format, trust::Returns};
 use crate::located::{At, Maybe};
 
+mod audit;
 mod risk;
+mod trust;
 
 pub(crate) type Named<T> = IndexMap<At<String>, T>;
 pub(crate) type Names = Vec<At<String>>;
@@ -49,6 +52,8 @@ pub(crate) struct Document {
     pub(crate) breaker: Breaker,
     #[serde(default)]
     pub(crate) approvals: Approvals,
+    #[serde(default)]
+    pub(crate) audit: Audit,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
@@ -123,6 +128,8 @@ pub(crate) struct Upstream {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tool {
     pub(crate) effect: Effect,
+    #[serde(default)]
+    pub(crate) returns: Returns,
     /// Without one, the tool runs inside the agent and is governed over gRPC.
     #[serde(default)]
     pub(crate) upstream: Maybe<String>,

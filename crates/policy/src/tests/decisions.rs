@@ -15,7 +15,15 @@ fn caller(claims: Value) -> Caller {
 }
 
 fn vars<'a>(policy: &'a Policy, caller: &'a Caller, name: &'a str, args: Option<&'a Value>) -> Vars<'a> {
-    Vars { caller, client: "app", name, tool: policy.tool(name).unwrap(), args, now_us: 1_800_000_000_000_000 }
+    Vars {
+        caller,
+        client: "app",
+        name,
+        tool: policy.tool(name).unwrap(),
+        args,
+        now_us: 1_800_000_000_000_000,
+        unknown: &[],
+    }
 }
 
 fn decide(policy: &str, caller: &Caller, tool: &str, args: &Value) -> String {

@@ -19,7 +19,9 @@ fn every_whole_policy_in_the_docs_compiles_and_fits_the_schema() {
     let mut policies = Vec::new();
     for path in files.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]).filter(|path| path.is_file()) {
         let text = fs::read_to_string(&path).unwrap();
-        if path.extension().is_some_and(|extension| extension == "yaml") {
+        if path.extension().is_some_and(|extension| extension == "yaml")
+            && !path.to_string_lossy().ends_with(".test.yaml")
+        {
             policies.push(text);
         } else {
             let blocks = text.split("```yaml\n").skip(1).filter_map(|rest| rest.split("```").next());

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use content::json::{self, Object};
 use engine::{Dispatch, Failure, Reach, Status, Target};
 use http::{HeaderMap, HeaderName, StatusCode};
+use identity::Caller;
 use serde_json::Value;
 
 use super::{Answer, Era, rejected, wire};
@@ -53,9 +54,16 @@ impl Dispatch for ToolCall<'_> {
                 self.set_headers(&target, headers);
             }
             headers.extend(target.idempotency_key.and_then(|key| Some((wire::IDEMPOTENCY_KEY, key.try_into().ok()?))));
+            headers.extend(
+                target.parent.and_then(|parent| Some((wire::TRACEPARENT, parent.to_string().try_into().ok()?))),
+            );
             self.body(&target, era, id)
         };
         self.reply(&server.request(target.caller, self.notify, build).await?)
+    }
+
+    fn secrets(&self, upstream: &str, caller: &Caller) -> Vec<String> {
+        self.upstreams.get(upstream).map(|server| server.credentials.own_secrets(caller)).unwrap_or_default()
     }
 
     fn keep(reply: &Reply) -> KeptResult {
@@ -91,13 +99,15 @@ impl ToolCall<'_> {
         if params.get("arguments").is_some() || target.arguments != "{}" {
             params.set("arguments", target.arguments);
         }
-        if *is_modern != (era == Era::Modern) {
+        let changes_era = *is_modern != (era == Era::Modern);
+        if changes_era || target.parent.is_some() {
             let mut meta = meta.clone();
-            meta.retain(|key| !key.starts_with(wire::META_PREFIX));
-            if era == Era::Modern {
+            meta.retain(|key| !changes_era || !key.starts_with(wire::META_PREFIX));
+            if changes_era && era == Era::Modern {
                 meta.set(wire::META_VERSION, json::quote(wire::MODERN));
                 meta.set(wire::META_CAPABILITIES, "{}");
             }
+            target.parent.into_iter().for_each(|parent| meta.set("traceparent", format!(r#""{parent}""#)));
             params.set("_meta", meta.text());
         }
         if envelope.get("id").is_none() {

@@ -19,6 +19,7 @@ pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
 pub const NAME: HeaderName = HeaderName::from_static("mcp-name");
 pub const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 pub const PARAM_PREFIX: &str = "mcp-param-";
 
 /// Pawlgate as an MCP `Implementation`.

@@ -4,7 +4,7 @@
 --
 -- KEYS     for each step: the key that remembers it, then the key of each operation
 -- ARGV[1]  MessagePack: {constants, steps}; a step is {mode, {op...}}, and an op is {Kind = {field...}}
--- Returns  MessagePack: {now, {verdict...}}
+-- Returns  MessagePack: {now in microseconds, {verdict...}}
 --
 -- Redis does not roll a failed script back, so strings are read once, changed in memory and written
 -- at the end. Every write sets an expiry.
@@ -17,9 +17,11 @@ local call, floor, ceil, max, min = redis.call, math.floor, math.ceil, math.max,
 local sub, find, rep, pack, read = string.sub, string.find, string.rep, struct.pack, struct.unpack
 local DAY, MAX_AMOUNT, SLACK, SPARE, DIGEST = 86400000, 2 ^ 53 - 1, 1e-9, 4, 16
 
+local now_us = now and now * 1000
 if not now then
   local time = call('TIME')
-  now = time[1] * 1000 + floor(time[2] / 1000)
+  now_us = time[1] * 1000000 + time[2]
+  now = floor(now_us / 1000)
 end
 
 local held, lifetimes = {}, {}

@@ -40,4 +40,4 @@ end
 for key, lifetime in pairs(lifetimes) do
   call('SET', key, held[key], 'PX', string.format('%d', max(lifetime, 1)))
 end
-return cmsgpack.pack({ now, verdicts })
+return cmsgpack.pack({ now_us, verdicts })

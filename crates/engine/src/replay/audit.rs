@@ -1,0 +1,211 @@
+//! Replays records in the order in which the ledger saw their steps. Halts, breakers, slots, outages and people's
+//! decisions are not the policy's doing, and are taken as they were.
+
+use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
+
+use api::{Audited, Decision, Entry, KeptResult, Outcome};
+use content::json::{self, Object};
+use foldhash::HashMap;
+use identity::Caller;
+use ledger::Op;
+use policy::Policy;
+
+use super::{
+    Ruling, Verdict,
+    rehearsal::{Given, Rehearsal, Tried, at_once},
+};
+use crate::{
+    Call, Code, Door, Reach, Refusal, Status, Ticket,
+    conversation::{Conversation, single},
+    records::Identity,
+};
+
+/// Records come in the order of their nodes' clocks. This much disagreement with the ledger's order is put right.
+const REORDER_US: u64 = 2_000_000;
+const CACHED_CALLERS: usize = 10_000;
+
+pub struct Replayer {
+    rehearsal: Rehearsal,
+    /// Under the place in the ledger's order, and a number that keeps ties apart.
+    due: BTreeMap<(u64, u64), (Arc<Audited>, Due)>,
+    serial: u64,
+    /// Under their `identity`.
+    callers: HashMap<String, Caller>,
+}
+
+#[derive(Clone)]
+enum Due {
+    Begin,
+    Count(Box<(Conversation<'static>, Refusal)>, Ruling),
+    End(Box<Ticket>),
+}
+
+impl Replayer {
+    pub fn new(policy: Arc<Policy>) -> Result<Self, identity::Error> {
+        Ok(Self { rehearsal: Rehearsal::new(policy)?, due: BTreeMap::new(), serial: 0, callers: HashMap::default() })
+    }
+
+    /// One that goes on from here, and leaves this one as it is.
+    pub fn fork(&self) -> Self {
+        Self {
+            rehearsal: self.rehearsal.fork(true),
+            due: self.due.clone(),
+            serial: self.serial,
+            callers: HashMap::default(),
+        }
+    }
+
+    /// Takes the next record. `ruled` is told of each call, a little later.
+    pub fn push(&mut self, event: Audited, ruled: &mut impl FnMut(&Audited, Ruling)) {
+        let stamped = match (&event.decision, &event.entry) {
+            (Some(decision), _) if decision.order == 0 => decision.counted_order,
+            (Some(decision), _) => decision.order,
+            (_, Some(entry)) if entry.kind != "unauthenticated" => entry.order,
+            _ => return,
+        };
+        let order = if stamped == 0 { event.at_us().unsigned_abs() } else { stamped };
+        self.put_off(order, Arc::new(event), Due::Begin);
+        self.advance(order.saturating_sub(REORDER_US), ruled);
+    }
+
+    /// Returns the highest count that each limit reached.
+    pub fn finish(mut self, ruled: &mut impl FnMut(&Audited, Ruling)) -> HashMap<String, u64> {
+        self.advance(u64::MAX, ruled);
+        self.rehearsal.peaks
+    }
+
+    fn put_off(&mut self, order: u64, event: Arc<Audited>, due: Due) {
+        self.serial += 1;
+        self.due.insert((order, self.serial), (event, due));
+    }
+
+    fn advance(&mut self, until: u64, ruled: &mut impl FnMut(&Audited, Ruling)) {
+        while let Some(next) = self.due.first_entry().filter(|next| next.key().0 <= until) {
+            let ((order, _), (event, due)) = next.remove_entry();
+            self.rehearsal.set_time(order / 1000);
+            match (due, &event.decision, &event.entry) {
+                (Due::Begin, Some(decision), _) => {
+                    let Tried { ruling, ticket, to_count } = self.decide(decision, event.outcome.as_ref());
+                    if let Some(ticket) = ticket {
+                        let ended = event.outcome.as_ref().map_or(0, |outcome| outcome.order);
+                        self.put_off(ended.max(order), Arc::clone(&event), Due::End(ticket));
+                    }
+                    match to_count {
+                        Some(refusal) => self.put_off(
+                            decision.counted_order.max(order),
+                            Arc::clone(&event),
+                            Due::Count(refusal, ruling),
+                        ),
+                        None => ruled(&event, ruling),
+                    }
+                }
+                (Due::Count(refusal, mut ruling), Some(decision), _) => {
+                    let (is_as_recorded, before) =
+                        (is_as_recorded(decision, None) || ruling.verdict == Verdict::Undecidable, ruling.clone());
+                    self.rehearsal.count(*refusal, &mut ruling);
+                    ruled(&event, if is_as_recorded { before } else { ruling });
+                }
+                (Due::End(ticket), Some(decision), _) => self.end(*ticket, decision, event.outcome.as_ref()),
+                (_, _, Some(entry)) => self.enter(entry),
+                _ => {}
+            }
+        }
+    }
+
+    fn decide(&mut self, decision: &Decision, outcome: Option<&Outcome>) -> Tried {
+        if self.callers.len() >= CACHED_CALLERS {
+            self.callers.clear();
+        }
+        if !self.callers.contains_key(&decision.identity) {
+            self.callers.insert(decision.identity.clone(), caller(&decision.identity));
+        }
+        let mut nobody = Caller::default();
+        let caller = self.callers.get_mut(&decision.identity).unwrap_or(&mut nobody);
+        for (own, recorded) in [
+            (&mut caller.tenant, &decision.tenant),
+            (&mut caller.user, &decision.user),
+            (&mut caller.agent, &decision.agent),
+        ] {
+            own.clone_from(recorded);
+        }
+        let (arguments, unknown) = (with_stand_ins(decision), Vec::from_iter(decision.hidden.keys().cloned()));
+        let call = Call {
+            conversation: Some(&decision.conversation),
+            idempotency_key: Some(decision.idempotency_key.as_str()).filter(|key| !key.is_empty()),
+            ..Call::new(caller, &decision.client, Door::Grpc, &decision.tool, &arguments)
+        };
+        if decision.ledger_ms != 0 {
+            self.rehearsal.set_time(decision.ledger_ms);
+        }
+        let is_approved = !decision.code.starts_with("approval_");
+        let given = Given { at_us: decision.at_us, unknown: &unknown, is_approved, has_run: decision.code.is_empty() };
+        let is_as_recorded = is_as_recorded(decision, outcome);
+        let mut tried = match is_as_recorded {
+            true => Tried { ruling: Ruling::recorded(decision), ticket: None, to_count: None },
+            false => self.rehearsal.decide(&call, given),
+        };
+        let stays_refused = is_as_recorded
+            || tried.ticket.is_none() && matches!(tried.ruling.verdict, Verdict::Approve | Verdict::Undecidable);
+        if stays_refused && decision.counted_order != 0 {
+            let conversation = Conversation::of(&self.rehearsal.revision.policy.name, &call).into_owned();
+            tried.to_count = Some(Box::new((conversation, Refusal::new(Code::NotAllowed, "", ""))));
+        }
+        tried
+    }
+
+    /// A call that only now runs is taken to succeed.
+    fn end(&self, ticket: Ticket, decision: &Decision, outcome: Option<&Outcome>) {
+        let status = match outcome {
+            Some(outcome) => Status::ALL.into_iter().find(|status| status.name() == outcome.status),
+            None => (!decision.was_let_through()).then_some(Status::Ok),
+        };
+        let is_unanswered = outcome.is_some_and(|outcome| outcome.code == Code::OutcomeUnknown.name());
+        match status {
+            None | Some(Status::Abandoned) => {}
+            Some(Status::Failed) => self.rehearsal.fail(ticket, Reach::NotSent),
+            Some(Status::Unknown) => {
+                self.rehearsal.fail(ticket, if is_unanswered { Reach::Unknown } else { Reach::Faulted })
+            }
+            Some(Status::Replayed) => self.rehearsal.close(ticket, Status::Ok, KeptResult::default()),
+            Some(status) => self.rehearsal.close(ticket, status, KeptResult::default()),
+        }
+        self.rehearsal.engine.breakers.take_reports();
+    }
+
+    fn enter(&self, entry: &Entry) {
+        let caller = Caller { agent: entry.agent.clone(), ..Caller::anonymous(&entry.user, &entry.tenant) };
+        let call = Call { conversation: Some(&entry.conversation), ..Call::new(&caller, "", Door::Grpc, "", "") };
+        let Rehearsal { engine, revision, .. } = &self.rehearsal;
+        if entry.kind == "resume" {
+            let key = Conversation::of(&revision.policy.name, &call).key;
+            at_once(engine.ledger.apply(&single(uuid::Uuid::now_v7(), "resume", key, Op::Resume { since_ms: 0 }))).ok();
+        } else {
+            at_once(engine.observe(revision, &call, &entry.text)).ok();
+        }
+    }
+}
+
+fn is_as_recorded(decision: &Decision, outcome: Option<&Outcome>) -> bool {
+    // An enforcer sent that call once it was approved, and has a record of its own for it.
+    let only_heard =
+        !decision.approval_id.is_empty() && outcome.is_some_and(|outcome| outcome.status == Status::Replayed.name());
+    decision.circumstantial && decision.code != Code::ApprovalDenied.name() || only_heard
+}
+
+fn caller(identity: &str) -> Caller {
+    let Identity { roles, scopes, delegation, claims } = serde_json::from_str(identity).unwrap_or_default();
+    let claims = claims.and_then(|claims| serde_json::from_str(claims.get()).ok()).unwrap_or_default();
+    Caller { roles, scopes, delegation_depth: delegation.len() as u32, claims, ..Caller::default() }
+}
+
+/// The arguments with its hash for each hidden value, so that two are equal only if they were.
+fn with_stand_ins(decision: &Decision) -> Cow<'_, str> {
+    if let Some(hash) = decision.hidden.get("args") {
+        return format!(r#"{{"":{}}}"#, json::quote(hash)).into();
+    }
+    let Some(Ok(mut object)) = (!decision.hidden.is_empty()).then(|| Object::parse(&decision.arguments)) else {
+        return decision.arguments.as_str().into();
+    };
+    object.edit(|name, _| decision.hidden.get(&format!("args.{name}")).map(|hash| json::quote(hash)));
+    object.text()
+}

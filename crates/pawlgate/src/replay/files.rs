@@ -1,0 +1,157 @@
+//! Reads a file of JSON values, gzipped or not, in memory that does not grow with the file. The first value says
+//! what the file is.
+
+use std::{
+    fs::File,
+    io::{BufRead, BufReader, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use api::Audited;
+use content::json::Object;
+use indicatif::ProgressBar;
+use serde_json::value::RawValue;
+
+use super::recording::{Message, Recording};
+use crate::export::Line;
+
+const CHUNK: u64 = 1 << 20;
+const MAX_VALUE: usize = 1 << 30;
+
+pub(super) enum Item {
+    Event(Box<Audited>),
+    Recording(Recording),
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Export,
+    Recordings,
+    Transcripts,
+    /// Those of one array, or of the whole file, are one transcript.
+    Messages,
+}
+
+struct Reader<'a> {
+    kind: Option<Kind>,
+    messages: Vec<Message>,
+    transcripts: usize,
+    take: &'a mut dyn FnMut(Item) -> Result<()>,
+}
+
+pub(super) fn read(path: &Path, progress: &ProgressBar, take: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    let unreadable = || format!("cannot read {}", path.display());
+    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).with_context(unreadable)?;
+    progress.set_length(file.metadata()?.len());
+    let mut bytes = BufReader::with_capacity(1 << 16, progress.wrap_read(file));
+    let is_gzipped = bytes.fill_buf().with_context(unreadable)?.starts_with(b"\x1f\x8b");
+    let bytes: Box<dyn Read> =
+        if is_gzipped { Box::new(flate2::bufread::MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
+    let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
+
+    let (mut reader, mut buffer, mut line) =
+        (Reader { kind: None, messages: Vec::new(), transcripts: 0, take }, Vec::new(), 1);
+    loop {
+        // At least as much again, so that a long value is not parsed over and over.
+        let has_ended =
+            text.by_ref().take(CHUNK.max(buffer.len() as u64)).read_to_end(&mut buffer).with_context(unreadable)? == 0;
+        let lines_before =
+            |offset: usize| line + memchr::memchr_iter(b'\n', buffer.get(..offset).unwrap_or_default()).count();
+        let mut values = serde_json::Deserializer::from_slice(&buffer).into_iter::<&RawValue>();
+        while let Some(value) = values.next() {
+            match value {
+                Ok(value) => reader.value(value.get()).with_context(|| {
+                    format!("{}:{}", path.display(), lines_before(values.byte_offset() - value.get().len()))
+                })?,
+                Err(error) if !has_ended && (error.is_eof() || is_at_the_end(&error, &buffer)) => break,
+                Err(error) => {
+                    bail!("{}:{}: this is not JSON: {}", path.display(), line + error.line() - 1, without_place(&error))
+                }
+            }
+        }
+        let done = values.byte_offset();
+        line = lines_before(done);
+        buffer.drain(..done);
+        ensure!(buffer.len() <= MAX_VALUE, "{}:{line}: one value is larger than 1 GiB", path.display());
+        if has_ended {
+            return reader.end_transcript(None);
+        }
+    }
+}
+
+/// A number that is cut short is reported as malformed, and not as unfinished.
+fn is_at_the_end(error: &serde_json::Error, buffer: &[u8]) -> bool {
+    error.line() > memchr::memchr_iter(b'\n', buffer).count()
+        && error.column() >= buffer.rsplit(|&byte| byte == b'\n').next().map_or(0, <[u8]>::len)
+}
+
+fn without_place(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.rsplit_once(" at line ").map_or(text.clone(), |(cause, _)| format!("{cause:.300}"))
+}
+
+fn parse<'a, T: serde::Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> {
+    serde_json::from_str(json).map_err(|error| anyhow::anyhow!("this is not {what}: {}", without_place(&error)))
+}
+
+impl Reader<'_> {
+    fn value(&mut self, json: &str) -> Result<()> {
+        if !json.starts_with('[') {
+            return self.object(json);
+        }
+        parse::<Vec<&RawValue>>(json, "a list")?.into_iter().try_for_each(|item| self.object(item.get()))?;
+        self.end_transcript(None)
+    }
+
+    fn object(&mut self, json: &str) -> Result<()> {
+        let kind = match self.kind {
+            Some(kind) => kind,
+            None => *self.kind.insert(kind_of(json)?),
+        };
+        match kind {
+            Kind::Export => {
+                let line: Line = parse(json, "a call as `audit export` writes it")?;
+                line.into_events()?.try_for_each(|event| (self.take)(Item::Event(Box::new(event))))
+            }
+            Kind::Recordings => (self.take)(Item::Recording(parse(json, "a recorded conversation")?)),
+            Kind::Transcripts => {
+                #[derive(serde::Deserialize)]
+                struct Transcript {
+                    id: Option<serde_json::Value>,
+                    #[serde(alias = "input")]
+                    messages: Vec<Message>,
+                }
+                let Transcript { id, messages } = parse(json, "a transcript")?;
+                self.messages = messages;
+                self.end_transcript(id)
+            }
+            Kind::Messages => parse(json, "a message").map(|message| self.messages.push(message)),
+        }
+    }
+
+    fn end_transcript(&mut self, id: Option<serde_json::Value>) -> Result<()> {
+        if self.messages.is_empty() {
+            return Ok(());
+        }
+        self.transcripts += 1;
+        let id = id.unwrap_or_else(|| self.transcripts.to_string().into());
+        (self.take)(Item::Recording(Recording::from_messages(id, std::mem::take(&mut self.messages))))
+    }
+}
+
+fn kind_of(json: &str) -> Result<Kind> {
+    let object = Object::parse(json).unwrap_or_default();
+    let kinds = [
+        ("steps", Kind::Recordings),
+        ("verdict", Kind::Export),
+        ("messages", Kind::Transcripts),
+        ("input", Kind::Transcripts),
+        ("role", Kind::Messages),
+        ("call_id", Kind::Messages),
+    ];
+    kinds
+        .into_iter()
+        .find_map(|(key, kind)| object.get(key).map(|_| kind))
+        .context("this is neither a line of `audit export`, a recording with `steps`, nor a transcript with `messages`")
+}

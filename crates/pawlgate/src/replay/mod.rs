@@ -1,0 +1,220 @@
+//! `replay`: what a policy would have made of recorded calls.
+
+mod files;
+mod lines;
+mod recording;
+mod source;
+
+use std::{fmt::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use anyhow::{Result, bail};
+use api::{Audited, Difference, Example, ReplayReport};
+use engine::{
+    Call, Door,
+    replay::{Answer, Replayer, Reporter, Ruling, Script},
+};
+use files::Item;
+use foldhash::HashMap;
+use identity::Caller;
+use lines::Lines;
+use policy::{Policy, scenario::Who};
+pub(crate) use recording::{Recording, Step};
+pub(crate) use source::Source;
+
+use crate::{
+    cli,
+    operator::{Connection, audit::Selection, token},
+    output::{Output, some, visible},
+    policy_file,
+};
+
+pub(crate) const DAY: Duration = Duration::from_secs(86_400);
+/// Between two calls of a recording, which has no times.
+const PACE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Without FILE, the calls come from the control plane, by default those of the last 24 hours. The filters choose \
+    what is reported; all calls are replayed, since they spend from the same counters. A recording or a transcript names no caller, so there \
+    --user, --tenant and --agent say who calls."
+)]
+pub(crate) struct Args {
+    /// The policy to try
+    #[arg(value_name = "POLICY")]
+    candidate: PathBuf,
+    /// An audit export, recordings, or OpenAI-style transcripts; gzipped or not; `-` for standard input
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+    /// Also replay the calls of this long before, unreported, so that counters and conversations do not start empty
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    warm_up: Duration,
+    /// How many calls to list under each rule
+    #[arg(long, default_value_t = 20, value_name = "N")]
+    examples: usize,
+    /// Exit with 3 if any call would be decided differently
+    #[arg(long)]
+    check: bool,
+    /// A role of the caller of recordings; repeat for several
+    #[arg(long)]
+    role: Vec<String>,
+    /// A scope of that caller
+    #[arg(long)]
+    scope: Vec<String>,
+    /// A claim of that caller: KEY=TEXT, or KEY:=JSON
+    #[arg(long, value_name = "K=V", value_parser = token::claim)]
+    claim: Vec<(String, String)>,
+    #[command(flatten)]
+    limit: policy_file::Limit,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+/// Plays recordings, each from a clean slate.
+pub(crate) struct Player {
+    policy: Arc<Policy>,
+    script: Script,
+    caller: Caller,
+    /// The bytes of the results that ran, and of those that the audit would keep.
+    result_bytes: (usize, usize),
+}
+
+pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
+    let policy = Arc::new(policy_file::load(&args.candidate, args.limit)?);
+    let claims =
+        args.claim.iter().map(|(key, json)| Ok((key.clone(), serde_json::from_str(json)?))).collect::<Result<_>>()?;
+    let (Selection { user, tenant, agent, .. }, anonymous) =
+        (args.selection.clone(), policy.identity.anonymous.as_ref());
+    let (user, tenant) =
+        (user.or(anonymous.map(|it| it.user.clone())), tenant.or(anonymous.map(|it| it.tenant.clone())));
+    let caller = Who {
+        user,
+        tenant,
+        agent,
+        roles: Some(args.role),
+        scopes: Some(args.scope),
+        claims: Some(claims),
+        ..Who::default()
+    }
+    .caller();
+    let source = Source::open(args.file, args.connection, args.selection, &policy.name, DAY, args.warm_up).await?;
+
+    let (mut player, mut replayer) = (Player::new(Arc::clone(&policy), caller)?, Replayer::new(policy)?);
+    let mut told = (Reporter::new(args.examples), output.json.then(Lines::new));
+    let tell = |(reporter, lines): &mut (Reporter, Option<Lines>), event: &Audited, ruling: Ruling| {
+        if source.selects(event) {
+            reporter.add_recorded(event, &ruling);
+            lines.iter_mut().for_each(|lines| lines.call(event, ruling.clone()));
+        }
+    };
+    let mut take = |item| {
+        match item {
+            Item::Event(event) if source.is_foreign(&event) => {}
+            Item::Event(event) => replayer.push(*event, &mut |event, ruling| tell(&mut told, event, ruling)),
+            Item::Recording(recording) => {
+                let rulings = player.play(&recording, &mut told.0);
+                let steps =
+                    recording.steps.iter().zip(rulings).map(|(step, ruling)| lines::Step::new(&step.tool, ruling));
+                told.1
+                    .as_mut()
+                    .into_iter()
+                    .for_each(|lines| lines.recording(&recording.id, &Vec::from_iter(steps.clone())));
+            }
+        }
+        Ok(())
+    };
+    source.read(&mut take).await?;
+    replayer.finish(&mut |event, ruling| tell(&mut told, event, ruling));
+
+    let report = told.0.finish();
+    match (told.1, player.result_bytes) {
+        (Some(lines), _) => lines.finish()?,
+        (None, (0, _)) => output.print(&serde_json::Value::Null, describe(&report))?,
+        (None, (all, kept)) => {
+            let text = format!("{}\nThe audit would keep {kept} of the results' {all} bytes.", describe(&report));
+            output.print(&serde_json::Value::Null, text)?;
+        }
+    }
+    Ok(if args.check && report.changed > 0 { cli::INCOMPLETE.into() } else { ExitCode::SUCCESS })
+}
+
+/// Replays the calls of an audit that `is_wanted`, and tells `ruled` of those selected. Returns each limit's highest count.
+pub(crate) async fn audit(
+    policy: &Arc<Policy>,
+    source: &Source,
+    is_wanted: impl Fn(&Audited) -> bool,
+    mut ruled: impl FnMut(&Audited, Ruling),
+) -> Result<HashMap<String, u64>> {
+    let mut replayer = Replayer::new(Arc::clone(policy))?;
+    let mut ruled = |event: &Audited, ruling| {
+        if source.selects(event) {
+            ruled(event, ruling);
+        }
+    };
+    let mut take = |item| {
+        match item {
+            Item::Event(event) if !source.is_foreign(&event) && is_wanted(&event) => replayer.push(*event, &mut ruled),
+            Item::Event(_) => {}
+            Item::Recording(_) => bail!("this needs the output of `audit export`, which has times and callers"),
+        }
+        Ok(())
+    };
+    source.read(&mut take).await?;
+    Ok(replayer.finish(&mut ruled))
+}
+
+impl Player {
+    pub(crate) fn new(policy: Arc<Policy>, caller: Caller) -> Result<Self> {
+        Ok(Self { script: Script::new(Arc::clone(&policy))?, policy, caller, result_bytes: (0, 0) })
+    }
+
+    /// Goes on as if each request were approved. All of a recording's calls ran, so any other ruling is a difference.
+    pub(crate) fn play(&mut self, recording: &Recording, reporter: &mut Reporter) -> Vec<Ruling> {
+        let id = recording.id.as_str().map_or_else(|| recording.id.to_string(), String::from);
+        let talk = Call { conversation: Some(&id), ..Call::new(&self.caller, "replay", Door::Grpc, "", "") };
+        self.script.restart(chrono::Utc::now().timestamp_micros());
+        recording.user.iter().for_each(|words| self.script.say(&talk, words));
+        let mut rulings = Vec::new();
+        for (index, step) in recording.steps.iter().enumerate() {
+            self.script.wait(PACE);
+            step.user_before.iter().for_each(|words| self.script.say(&talk, words));
+            let (arguments, text, is_error) = (step.arguments(), step.text(), step.error.unwrap_or_default());
+            let ruling = self.script.call(
+                &Call { tool: &step.tool, arguments: &arguments, ..talk },
+                Answer::Text { text: &text, is_error },
+                true,
+            );
+            if ruling.verdict != engine::replay::Verdict::Refuse {
+                self.result_bytes.0 += text.len();
+                self.result_bytes.1 += text.len()
+                    * usize::from(self.policy.audit.sampling(self.policy.tool(&step.tool)).keeps(is_error, 0));
+            }
+            reporter.add(&Ruling::allowed(""), &ruling, || Example {
+                call: format!("step {}", index + 1),
+                conversation: id.clone(),
+                user: String::new(),
+                tool: step.tool.clone(),
+                arguments: arguments.into_owned(),
+            });
+            rulings.push(ruling);
+        }
+        rulings
+    }
+}
+
+pub(crate) fn describe(ReplayReport { calls, changed, undecidable, differences }: &ReplayReport) -> String {
+    let mut text = String::new();
+    for Difference { was, now, code, rule, calls, examples } in differences {
+        let code = some(code).map(|code| format!(" ({code})")).unwrap_or_default();
+        writeln!(text, "{}: {calls} call(s), {was} -> {now}{code}", visible(rule, &[])).ok();
+        for Example { call, conversation, user, tool, arguments } in examples {
+            let parts = [call, user, conversation, tool, arguments].into_iter().filter(|part| !part.is_empty());
+            writeln!(text, "  {}", visible(&Vec::from_iter(parts.map(String::as_str)).join("  "), &[])).ok();
+        }
+        let more = calls - examples.len() as u64;
+        text += &if more > 0 && !examples.is_empty() { format!("  and {more} more\n\n") } else { "\n".into() };
+    }
+    let undecidable = (*undecidable > 0)
+        .then(|| format!(", and {undecidable} are undecidable: the record lacks a value that a rule reads"));
+    text + &format!("Of {calls} call(s), {changed} would be decided differently{}.", undecidable.unwrap_or_default())
+}

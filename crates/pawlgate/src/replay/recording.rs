@@ -1,0 +1,109 @@
+//! A conversation that was recorded elsewhere: calls in their order, with no times and no caller.
+
+use foldhash::HashMap;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+#[derive(Deserialize)]
+pub(crate) struct Recording {
+    pub(crate) id: Value,
+    /// What the user said before the first call.
+    #[serde(default)]
+    pub(crate) user: Option<String>,
+    pub(crate) steps: Vec<Step>,
+}
+
+#[derive(Default, Deserialize)]
+pub(crate) struct Step {
+    pub(crate) tool: String,
+    #[serde(default)]
+    pub(crate) args: Option<Box<RawValue>>,
+    #[serde(default)]
+    pub(crate) result: Value,
+    #[serde(default)]
+    pub(crate) error: Option<bool>,
+    /// What the user said since the call before.
+    #[serde(default)]
+    pub(crate) user_before: Option<String>,
+}
+
+/// A message of OpenAI's Chat Completions, or an item of its Responses.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Message {
+    role: String,
+    #[serde(alias = "output")]
+    content: Value,
+    tool_calls: Option<Vec<ToolCall>>,
+    function_call: Option<Function>,
+    #[serde(alias = "call_id")]
+    tool_call_id: Option<String>,
+    name: Option<String>,
+    arguments: Option<Box<RawValue>>,
+}
+
+#[derive(Deserialize)]
+struct ToolCall {
+    id: Option<String>,
+    function: Function,
+}
+
+#[derive(Deserialize)]
+struct Function {
+    name: String,
+    arguments: Option<Box<RawValue>>,
+}
+
+impl Step {
+    /// JSON text. A transcript has it within a string.
+    pub(super) fn arguments(&self) -> std::borrow::Cow<'_, str> {
+        let json = self.args.as_deref().map_or("", RawValue::get);
+        Some(content::json::string(json).unwrap_or(json.into())).filter(|json| !json.is_empty()).unwrap_or("{}".into())
+    }
+
+    pub(super) fn text(&self) -> std::borrow::Cow<'_, str> {
+        match &self.result {
+            Value::String(text) => text.into(),
+            Value::Null => "".into(),
+            data => data.to_string().into(),
+        }
+    }
+}
+
+impl Recording {
+    pub(super) fn from_messages(id: Value, messages: Vec<Message>) -> Self {
+        let (mut steps, mut said, mut awaited) = (Vec::<Step>::new(), Vec::new(), HashMap::default());
+        for message in messages {
+            let item = message
+                .name
+                .zip(message.arguments)
+                .map(|(name, arguments)| Function { name, arguments: Some(arguments) });
+            let is_result = matches!(message.role.as_str(), "tool" | "function")
+                || item.is_none() && message.tool_call_id.is_some();
+            if is_result {
+                let step = awaited.remove(&message.tool_call_id).and_then(|index| steps.get_mut(index));
+                step.into_iter().for_each(|step: &mut Step| step.result = text(&message.content).into());
+                continue;
+            } else if message.role == "user" {
+                said.push(text(&message.content));
+            }
+            let single = item.or(message.function_call).map(|function| ToolCall { id: message.tool_call_id, function });
+            for ToolCall { id, function } in message.tool_calls.into_iter().flatten().chain(single) {
+                awaited.insert(id, steps.len());
+                let user_before = Some(std::mem::take(&mut said).join("\n")).filter(|said| !said.is_empty());
+                steps.push(Step { tool: function.name, args: function.arguments, user_before, ..Step::default() });
+            }
+        }
+        Self { id, user: None, steps }
+    }
+}
+
+/// A string, or the text among a list of parts.
+fn text(content: &Value) -> String {
+    match content {
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => Vec::from_iter(parts.iter().filter_map(|part| part.get("text")?.as_str())).join("\n"),
+        Value::Null => String::new(),
+        data => data.to_string(),
+    }
+}

@@ -35,6 +35,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> Result<()> {
+    let calls = calls.next_multiple_of(AT_ONCE * CONVERSATION_CALLS);
     let (cores, policy) = (Cores::split()?, workload::policy(free_port(), 100));
     let postgres = Postgres::start(&[])?;
     cores.give_measured(postgres.process.id())?;
@@ -50,7 +51,9 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
     let (before, began) = (usage::cpu_of_each(&processes)?, Instant::now());
     feed(Feeder::join(pawlgate, &control.url, "feeder").await?, calls).await?;
     let last = conversation(calls - 1);
-    while pawlgate.run(&["audit", "export", "--conversation", &last, "--since", "1m"])?.is_empty() {}
+    while pawlgate.run(&["audit", "export", "--conversation", &last])?.lines().count() < CONVERSATION_CALLS as usize {
+        tokio::task::yield_now().await;
+    }
     row("Stored, calls/s", calls as f64 / began.elapsed().as_secs_f64());
     for ((name, _), (after, before)) in processes.iter().zip(usage::cpu_of_each(&processes)?.iter().zip(before)) {
         row(&format!("CPU of {name} for that, µs/call"), (after - before) / calls as f64);
@@ -58,7 +61,7 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
 
     let mut times = Vec::new();
     for n in 0..100 {
-        let (id, began) = (conversation(n * 7919 * 611 % (calls / 20_000 * 20_000)), Instant::now());
+        let (id, began) = (conversation(n * 7919 * 611 % calls), Instant::now());
         let shown = pawlgate.run(&["audit", "show", &id])?;
         times.push(began.elapsed());
         ensure!(shown.matches("model calls").count() as u64 == CONVERSATION_CALLS, "`audit show {id}` lacks calls");

@@ -91,6 +91,7 @@ CREATE TABLE records (
 CREATE INDEX records_by_id ON records (id);
 -- `thread` is a hash of the conversation.
 CREATE INDEX records_by_thread ON records (thread, id);
+CREATE INDEX records_by_code ON records (code, id) WHERE code <> '';
 CREATE INDEX records_by_trace ON records (trace) WHERE trace IS NOT NULL;
 
 -- `head` is the signed end of the part's chain. The row stays when retention drops the records.

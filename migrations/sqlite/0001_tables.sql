@@ -82,6 +82,7 @@ CREATE TABLE records (
 );
 CREATE INDEX records_by_id ON records (id);
 CREATE INDEX records_by_thread ON records (thread, id);
+CREATE INDEX records_by_code ON records (code, id) WHERE code <> '';
 CREATE INDEX records_by_trace ON records (trace) WHERE trace IS NOT NULL;
 
 CREATE TABLE audit_parts (

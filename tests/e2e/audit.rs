@@ -188,18 +188,26 @@ async fn one_id_gives_the_whole_chain() {
         &pawlgate.error(&["audit", "show", "c3"]),
         "no conversation, trace, call or approval has the id `c3`",
     );
+    let long = "x".repeat(300);
+    ann.in_conversation(&long).call("a", json!({"act": "reject"})).await;
+    assert_eq!(
+        pawlgate
+            .column(&["audit", "search", "--code", "upstream_failed", "--conversation", &long, "--tool", "*a"], "tool"),
+        json!(["a"])
+    );
+    ann.in_conversation("c2").call("c", json!({})).await;
     let search =
         |flags: &str| pawlgate.column(&[vec!["audit", "search"], flags.split(' ').collect()].concat(), "conversation");
     assert_eq!(
         json!([
-            search("--tool a"),
+            search("--tool a --limit 3")[1],
             search("--verdict refuse"),
             search("--code halted"),
             search("--limit 1"),
             search("--user bob"),
             search("--until 1h")
         ]),
-        json!([["c1", "c2"], ["c1"], [], ["c2"], [], []])
+        json!(["c2", ["c1", "c2"], [], ["c2"], [], []])
     );
 }
 

@@ -96,7 +96,10 @@ async fn a_racing_run_replays_as_it_was_and_a_bad_policy_names_exactly_its_calls
     assert_eq!(BTreeSet::from_iter(broken), BTreeSet::from_iter(good.map(|call| call["id"].to_string())));
     let report = pawlgate.attempt(&["replay", "bad.yaml", "--check"]).unwrap();
     assert_eq!(report.status.code(), Some(3));
-    assert_contains(&String::from_utf8(report.stdout).unwrap(), "call(s), allow -> refuse (not_allowed)");
+    assert_contains(
+        &String::from_utf8(report.stdout).unwrap(),
+        "call(s) were allowed, and would be refused as not_allowed",
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -165,6 +168,13 @@ async fn one_fixture_meets_the_same_decisions_at_both_doors_and_in_every_format(
     });
     let chat: Vec<_> =
         [json!({"role": "user", "content": [{"type": "text", "text": "你好"}]})].into_iter().chain(chat).collect();
+    let anthropic = turns.clone().flat_map(|(n, (tool, args, _))| {
+        let (call, result) = (
+            json!({"type": "tool_use", "id": n.to_string(), "name": tool, "input": args}),
+            json!({"type": "tool_result", "tool_use_id": n.to_string(), "content": "done"}),
+        );
+        [json!({"role": "assistant", "content": [call]}), json!({"role": "user", "content": [result]})]
+    });
     let items = turns.flat_map(|(n, (tool, args, _))| {
         [
             json!({"type": "function_call", "call_id": n.to_string(), "name": tool, "arguments": args.to_string()}),
@@ -180,7 +190,9 @@ async fn one_fixture_meets_the_same_decisions_at_both_doors_and_in_every_format(
         (pretty.encode_utf16().flat_map(u16::to_le_bytes).collect(), 1),
         (pretty.into_bytes(), 1),
         (json!(chat).to_string().into_bytes(), 1),
-        (json!({"input": Value::from_iter(items)}).to_string().into_bytes(), 1),
+        (json!({"input": "hi", "output": Value::from_iter(items.clone())}).to_string().into_bytes(), 1),
+        (Value::from_iter([json!({"type": "reasoning"})].into_iter().chain(items)).to_string().into_bytes(), 1),
+        (Value::from_iter(anthropic).to_string().into_bytes(), 1),
     ] {
         std::fs::write(solo.pawlgate.path("calls"), bytes).unwrap();
         let lines =
@@ -203,6 +215,7 @@ async fn one_fixture_meets_the_same_decisions_at_both_doors_and_in_every_format(
             format!("{recording}\n\n{{\"id\": 2}}"),
             "calls:3: this is not a recorded conversation: missing field `steps`",
         ),
+        (String::new(), "there is no call to replay"),
         ("{\"a\": 1}".into(), "calls:1: this is neither"),
     ] {
         solo.pawlgate.write("calls", &text);

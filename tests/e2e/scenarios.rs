@@ -47,6 +47,7 @@ fn a_failure_names_its_line_in_the_exit_code_and_in_junit() {
             "p.test.yaml:1:49: no verdict or code named `quota_exceded`; closest is `quota_exceeded`",
         ),
         ("[{call: a, expct: allow}]", "closest is `expect`"),
+        ("[{call: aa, expect: refuse}]", "no tool named `aa`; closest is `a`"),
         ("[{wait: 1s}]", "has no `call`"),
     ] {
         pawlgate.write("p.test.yaml", &format!("scenarios: [{{name: n, steps: {steps}}}]"));

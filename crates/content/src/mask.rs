@@ -43,9 +43,12 @@ const SHAPES: &[&str] = &[
 const SHAPES_IN_CONTEXT: &[&str] = &[
     r"(?:[Bb]earer|BEARER) +([\w.~+/=-]{16,})",
     r"--(?:password|secret|token|api-key) +(?u:([^\s-]\S*))",
-    r"[Aa]uthorization: *Basic +([\w+/=]{8,})",
+    r#"(?i:authorization|cookie)\\?["']? *[=:] *\\?["']?(?i:(?:bearer|basic|token) +)?(?u:([^"'\\\r\n]+))"#,
     r"://[\w.%-]*:((?u:[^\s/@])+)@",
-    r#"(?i:password|passwd|passphrase|secret|token|api[_-]?key|(?:access|secret|private)[_-]?key)\\?["']? *[=:] *\\?(?u:"([^"]+)|'([^']+)|([^\s"'&,;]+))"#,
+    concat!(
+        r"(?:(?i:(?:passw(?:or)?d|passphrase|secret)(?:[_-]\w{1,12}|\d)?|pwd|token|credentials?|(?:api|access|secret|private)[_-]?key)|(?u:密码|口令))",
+        r#"\\?["']? *(?:[=:]|(?u:：)) *(?u:\\"([^"]+)|"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'&,;，。]+))"#,
+    ),
 ];
 
 #[expect(clippy::expect_used, reason = "the patterns are constants, and the tests compile them")]
@@ -74,12 +77,19 @@ pub fn find_secrets(value: &Value, is_named: bool, found: &mut Vec<String>) {
         Value::String(text) if is_named && found.len() < MAX_PASSING && text.len() <= LONGEST_SECRET => {
             found.push(text.clone())
         }
+        Value::Number(number) if is_named && found.len() < MAX_PASSING => found.push(number.to_string()),
+        Value::String(text) => nested(text).iter().for_each(|value| find_secrets(value, false, found)),
         Value::Array(items) => items.iter().for_each(|item| find_secrets(item, is_named, found)),
         Value::Object(members) => {
-            members.iter().for_each(|(key, member)| find_secrets(member, hides(value, key), found));
+            members.iter().for_each(|(key, member)| find_secrets(member, is_named || hides(value, key), found));
         }
         _ => {}
     }
+}
+
+/// The object or list that a text holds, as the results of most tools do.
+fn nested(text: &str) -> Option<Value> {
+    json::parse(Some(text).filter(|text| text.trim_start().starts_with(['{', '[']))?, 64).ok()
 }
 
 fn hides(object: &Value, key: &str) -> bool {
@@ -104,7 +114,18 @@ impl Masker {
     pub fn and(&self, secrets: &[String]) -> Cow<'_, Self> {
         let mut masker = Cow::Borrowed(self);
         for secret in secrets.iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL) {
-            masker.to_mut().passing.push(secret.clone());
+            // As it is, within JSON, and within JSON that is kept to ASCII.
+            let quoted = json::quote(secret);
+            let escaped = quoted.get(1..quoted.len() - 1).unwrap_or_default();
+            let ascii = escaped.encode_utf16().map(|unit| {
+                u8::try_from(unit)
+                    .ok()
+                    .filter(u8::is_ascii)
+                    .map_or_else(|| format!("\\u{unit:04x}"), |byte| char::from(byte).into())
+            });
+            let mut forms = vec![secret.clone(), escaped.into(), ascii.collect()];
+            forms.dedup();
+            masker.to_mut().passing.extend(forms);
         }
         masker
     }
@@ -113,9 +134,7 @@ impl Masker {
     /// Also returns whether it is whole.
     pub fn excerpt<'a>(&self, text: &'a str, max: usize) -> (Cow<'a, str>, bool) {
         if text.len() <= max {
-            let parsed =
-                Some(text).filter(|text| text.trim_start().starts_with(['{', '['])).map(|text| json::parse(text, 64));
-            return (if let Some(Ok(value)) = parsed { self.json(text, &value) } else { self.text(text) }, true);
+            return (nested(text).map_or_else(|| self.text(text), |value| self.json(text, &value)), true);
         }
         // Cut after masking, or half of a secret could be left.
         let mut head = self.text(head(text, max + LONGEST_SECRET)).into_owned();
@@ -162,7 +181,10 @@ impl Masker {
 
     fn has_secret(&self, value: &Value) -> bool {
         match value {
-            Value::String(text) => self.text_has_secret(text),
+            Value::String(text) => {
+                self.text_has_secret(text) || nested(text).is_some_and(|value| self.has_secret(&value))
+            }
+            Value::Number(number) => !self.passing.is_empty() && self.passing.contains(&number.to_string()),
             Value::Array(items) => items.iter().any(|item| self.has_secret(item)),
             Value::Object(members) => {
                 names_a_secret(value)
@@ -177,7 +199,7 @@ impl Masker {
     /// `None` where the whole value must go.
     fn rewrite(&self, json: &str, value: &Value) -> Option<String> {
         match value {
-            Value::String(text) => Some(json::quote(&self.text(text))),
+            Value::String(text) => Some(json::quote(&self.excerpt(text, usize::MAX).0)),
             Value::Array(values) => {
                 let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
                 let items: Vec<_> =
@@ -226,6 +248,25 @@ mod tests {
     }
 
     #[test]
+    fn json_within_a_string_is_masked_by_its_names() {
+        let inner = r#"{"pwd":"x","credentials":{"a":"x"},"env":[{"name":"DB_PASSWORD","value":"x"}],"n":1}"#;
+        let expected =
+            r#"{"pwd":"[masked]","credentials":"[masked]","env":[{"name":"DB_PASSWORD","value":"[masked]"}],"n":1}"#;
+        assert_eq!(masked(&json::quote(inner)), json::quote(expected));
+    }
+
+    #[test]
+    fn the_secrets_of_a_call_are_masked_however_they_come_back() {
+        let mut secrets = Vec::new();
+        find_secrets(&serde_json::json!({"credentials": {"key": "one-ä\"two"}, "pwd": 918273645}), false, &mut secrets);
+        let echo = r#"{"text":"no one-ä\"two or one-\\u00e4\\\"two","pin":918273645,"n":7}"#;
+        assert_eq!(
+            Masker::default().and(&secrets).excerpt(echo, 1000).0,
+            r#"{"text":"no [masked] or [masked]","pin":"[masked]","n":7}"#
+        );
+    }
+
+    #[test]
     fn shapes_lose_only_their_secret() {
         let token = format!("ghp_{}", "a1".repeat(18));
         for (text, expected) in [
@@ -233,6 +274,11 @@ mod tests {
             ("postgres://app:hünter2@db/x".into(), "postgres://app:[masked]@db/x"),
             ("curl -H 'Authorization: Bearer abcdefghij0123456789'".into(), "curl -H 'Authorization: Bearer [masked]'"),
             (r#"{"password": "two words", "a": 1}"#.into(), r#"{"password": "[masked]", "a": 1}"#),
+            (r#"curl -H "Cookie: a=1; b=2" 密码：abc，好"#.into(), r#"curl -H "Cookie: [masked]" 密码：[masked]，好"#),
+            (
+                r#"got {'secret_value': 'a\'b', 'pwd': "c\"d"}"#.into(),
+                r#"got {'secret_value': '[masked]', 'pwd': "[masked]"}"#,
+            ),
             ("?api_key=abc&page=2".into(), "?api_key=[masked]&page=2"),
             ("eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.c2ln end".into(), "[masked] end"),
             ("-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----.".into(), "[masked]."),

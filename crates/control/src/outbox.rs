@@ -65,7 +65,12 @@ impl Control {
             }
             failed => {
                 let failed = failed.unwrap_or_default();
-                tracing::warn!(policy = ?notice.policy, attempts, "a notice will be sent again: {}", failed.error);
+                tracing::warn!(
+                    policy = notice.policy.as_str(),
+                    attempts,
+                    "a notice will be sent again: {}",
+                    failed.error
+                );
                 notice.delivered = if failed.delivered.is_empty() { notice.delivered } else { failed.delivered };
                 let pause_us = (SECOND_US << attempts.clamp(1, 9)) / 2;
                 let due_us = now_us() + fastrand::i64(pause_us / 2..=pause_us);

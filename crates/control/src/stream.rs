@@ -26,7 +26,7 @@ pub(crate) fn start(
 ) -> ReceiverStream<Result<SyncResponse, Status>> {
     let ((outbox, responses), Node { name, applied_version, .. }) =
         (mpsc::channel(64), seat.node().unwrap_or_default());
-    tracing::info!(node = ?name, policy = node.policy, "an enforcer connected");
+    tracing::info!(node = name.as_str(), policy = node.policy, "an enforcer connected");
     tokio::spawn(Stream { control, node, name, applied_version, outbox }.serve(seat, inbox));
     ReceiverStream::new(responses)
 }
@@ -68,7 +68,7 @@ impl Stream {
         };
         let last_seen = seat.node();
         drop(seat);
-        tracing::info!(node = ?self.name, "an enforcer left");
+        tracing::info!(node = self.name.as_str(), "an enforcer left");
         if let Err(status) = ended {
             self.outbox.try_send(Err(status)).ok();
         }

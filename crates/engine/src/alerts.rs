@@ -16,7 +16,7 @@ impl Alerts {
         logged.retain(|_, at| at.elapsed() < QUIET);
         if !logged.contains_key(alert) {
             logged.insert(alert.into(), Instant::now());
-            tracing::warn!(tenant = ?caller.tenant, user = ?caller.user, "{alert}");
+            tracing::warn!(tenant = caller.tenant.as_str(), user = caller.user.as_str(), "{alert}");
         }
     }
 }

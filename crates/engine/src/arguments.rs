@@ -81,7 +81,8 @@ impl<'a> Arguments<'a> {
         drop(object);
         let set = Value::Object(set);
         content::find_secrets(&set, false, &mut self.secrets);
-        (self.sent, self.masked_set_args) = (sent.into(), masker.json(&set.to_string(), &set).into_owned());
+        (self.sent, self.masked_set_args) =
+            (sent.into(), masker.and(&self.secrets).json(&set.to_string(), &set).into_owned());
     }
 
     /// Stage 3. A replay has no `definition`, and without `is_live` leaves alone what only that could tell.

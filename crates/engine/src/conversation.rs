@@ -35,10 +35,7 @@ pub(crate) struct Conversation<'a> {
 impl<'a> Conversation<'a> {
     pub(crate) fn of(policy: &str, call: &Call<'a>) -> Self {
         let caller = call.caller;
-        let id = match caller.conversation.as_deref().or(call.conversation).unwrap_or_default() {
-            long if long.len() > MAX_ID => format!("{long:.48}…{}", Digest::of(&[long]).as_str()).into(),
-            id => Cow::Borrowed(id),
-        };
+        let id = shortened(caller.conversation.as_deref().or(call.conversation).unwrap_or_default());
         let agent = if id.is_empty() { caller.agent.as_str() } else { "" };
         let name =
             Name { tenant: caller.tenant.as_str().into(), user: caller.user.as_str().into(), agent: agent.into(), id };
@@ -97,6 +94,11 @@ impl Name<'_> {
         ];
         pairs.into_iter().all(|(wanted, own)| wanted.is_empty() || wanted == own)
     }
+}
+
+/// A conversation's id as it is kept.
+pub fn shortened(id: &str) -> Cow<'_, str> {
+    if id.len() > MAX_ID { format!("{id:.48}…{}", Digest::of(&[id]).as_str()).into() } else { id.into() }
 }
 
 fn stopped_roster(policy: &str) -> Key {

@@ -34,7 +34,7 @@ use arc_swap::ArcSwap;
 pub use breakers::Breakers;
 pub use call::{About, Attendant, Call, Confirming, Door};
 use case::Case;
-pub use conversation::Resumed;
+pub use conversation::{Resumed, shortened as conversation_id};
 use dispatch::Retries;
 pub use dispatch::{Dispatch, Failure, Reach, Target};
 pub use entries::Strangers;

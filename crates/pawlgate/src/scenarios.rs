@@ -46,11 +46,12 @@ struct Tested {
 }
 
 pub(crate) fn execute(args: Args, output: Output) -> Result<ExitCode> {
-    let mut script = Script::new(Arc::new(policy_file::load(&args.file, args.limit)?))?;
+    let policy = Arc::new(policy_file::load(&args.file, args.limit)?);
+    let mut script = Script::new(Arc::clone(&policy))?;
     let mut suites = Vec::new();
     for path in find(&args.file, args.scenarios)? {
         let (file, source) = (path.display().to_string(), policy_file::read(&path, args.limit)?);
-        let scenarios = scenario::read(&source, &Code::ALL.map(Code::name))
+        let scenarios = scenario::read(&source, &policy, &Code::ALL.map(Code::name))
             .map_err(|faults| anyhow!(faults.render(&file, &source)))?;
         let test = |scenario: Scenario| {
             let began = Instant::now();

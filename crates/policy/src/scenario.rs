@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{
-    Diagnostics,
+    Diagnostics, Policy,
     compile::{duration, parse},
     diagnostic::unknown,
     located::{At, Maybe},
@@ -111,7 +111,7 @@ pub struct Attempt {
 }
 
 /// `codes` are those that a refusal can have.
-pub fn read(source: &str, codes: &[&str]) -> Result<Vec<Scenario>, Diagnostics> {
+pub fn read(source: &str, policy: &Policy, codes: &[&str]) -> Result<Vec<Scenario>, Diagnostics> {
     let (file, mut faults) = (parse::<File>(source)?, Diagnostics::default());
     let expectable = [&["allow", "approve", "refuse", "repeat"], codes].concat();
     if file.scenarios.is_empty() {
@@ -126,6 +126,11 @@ pub fn read(source: &str, codes: &[&str]) -> Result<Vec<Scenario>, Diagnostics> 
             DateTime::parse_from_rfc3339(text).map_err(|_| "write a time such as `2027-01-31T09:00:00Z`".into())
         };
         let at_us = written.at.get().and_then(|at| faults.ok(at.place, time(at))).map(|at| at.timestamp_micros());
+        // A misspelt tool is refused too, and would pass for a rule that works.
+        let to_listed = written.steps.iter().filter(|step| step.rule.get().is_none_or(|rule| rule.value != "tools"));
+        for tool in to_listed.filter_map(|step| step.call.get()).filter(|tool| policy.tool(tool).is_none()) {
+            faults.add(tool.place, format!("{}; if that is the test, add `rule: tools`", policy.tools.no_such(tool)));
+        }
         let caller = written.caller.or(&file.caller);
         let steps = written.steps.iter().filter_map(|step| {
             Some(Step {

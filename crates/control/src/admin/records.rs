@@ -19,6 +19,7 @@ impl Session {
         if !filter.trace.is_empty() && filter.trace.parse::<uuid::Uuid>().is_err() {
             return Err(Status::invalid_argument("the id of a trace, or of a call, has 32 hexadecimal digits"));
         }
+        filter.conversation = engine::conversation_id(&filter.conversation).into();
         self.control.everywhere(Job::Flush).await;
         // For an operator of several tenants, the limit is on what they see.
         let mut left = if filter.limit == 0 { usize::MAX } else { filter.limit as usize };

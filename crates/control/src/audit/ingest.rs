@@ -82,7 +82,11 @@ impl Control {
                 }
                 let rows = &mut fresh.addition.rows;
                 let call = audited.outcome.as_ref().and_then(|outcome| open_calls.remove(&outcome.call_id));
-                if let Some(row) = call.and_then(|index| rows.get_mut(index)) {
+                // One with a code keeps a row of its own, by which its call is found.
+                if let Some(row) = call
+                    .filter(|_| audited.outcome.as_ref().is_some_and(|it| it.code.is_empty()))
+                    .and_then(|index| rows.get_mut(index))
+                {
                     row.body.extend_from_slice(&bytes);
                     continue;
                 }
@@ -141,7 +145,7 @@ fn read(batch: Bytes) -> Option<Arrival> {
         .ok()?;
     let decode = |bytes: Bytes| {
         let record = Record::decode(bytes.clone())
-            .inspect_err(|_| tracing::error!(node = ?node, "passed over a record that cannot be read"));
+            .inspect_err(|_| tracing::error!(node = node.as_str(), "passed over a record that cannot be read"));
         Some((record.ok()?, bytes))
     };
     Some(Arrival { records: records.into_iter().filter_map(decode).collect(), node, policy })

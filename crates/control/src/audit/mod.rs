@@ -76,7 +76,7 @@ impl Audit {
     /// Records who changed what. It never fails or waits: a halt must not depend on it.
     pub(crate) fn note(&self, by: &str, action: &str, detail: String, tenant: &str) {
         let detail = content::Masker::default().text(&detail).into_owned();
-        tracing::info!(by = ?by, detail = ?detail, "{action}");
+        tracing::info!(by, detail, "{action}");
         let (id, at_us) = (uuid::Uuid::now_v7().to_string(), now_us());
         let change = Change { id, at_us, by: by.into(), action: action.into(), detail, tenant: tenant.into() };
         self.keep(Room::Reserved, Event::Change(change));

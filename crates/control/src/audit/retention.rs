@@ -60,7 +60,7 @@ impl Control {
                     .drop_part(Part(row.part), |head| chains.expire(Part(row.part), head))
                     .await
                     .map_err(store_failed)?;
-                tracing::info!(policy = ?row.policy, "dropped a day of records that had passed `audit.keep`");
+                tracing::info!(policy = row.policy.as_str(), "dropped a day of records that had passed `audit.keep`");
             }
         }
         chains.anchor(|links| {

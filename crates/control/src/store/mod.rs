@@ -103,7 +103,10 @@ impl Store {
     pub async fn sqlite(file: &Path) -> anyhow::Result<Self> {
         let options =
             SqliteConnectOptions::new().filename(file).create_if_missing(true).journal_mode(SqliteJournalMode::Wal);
-        let options = options.busy_timeout(Duration::from_secs(30)).disable_statement_logging();
+        let options = options
+            .pragma("case_sensitive_like", "on")
+            .busy_timeout(Duration::from_secs(30))
+            .disable_statement_logging();
         let pool = SqlitePoolOptions::new().max_connections(4).connect_with(options).await;
         let pool = pool.with_context(|| format!("cannot open {}", file.display()))?;
         Ok(Self(Pool::Sqlite(pool)))

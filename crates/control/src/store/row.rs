@@ -63,7 +63,13 @@ impl Row {
             }
             Audited { entry: Some(it), .. } => ("entry", uuid(&it.id), uuid(&it.trace_id), "", it.kind.as_str()),
             Audited { change: Some(it), .. } => ("change", it.id.parse().ok(), None, "", it.action.as_str()),
-            Audited { outcome, .. } => ("outcome", outcome.as_ref().and_then(|it| uuid(&it.call_id)), None, "", ""),
+            Audited { outcome, .. } => (
+                "outcome",
+                outcome.as_ref().and_then(|it| uuid(&it.call_id)),
+                None,
+                "",
+                outcome.as_ref().map_or("", |it| &it.code),
+            ),
         };
         let (id, [tenant, user_id, agent, conversation]) =
             (id.unwrap_or_default(), event.whose().map(|text| column(text).into_owned()));

@@ -81,8 +81,6 @@ impl Search {
             ("user_id", &filter.user),
             ("agent", &filter.agent),
             ("conversation", &filter.conversation),
-            ("tool", &filter.tool),
-            ("code", &filter.code),
         ];
         on_pool!(self.store, |pool| {
             let mut select = QueryBuilder::new(format!(
@@ -103,6 +101,28 @@ impl Search {
             }
             for (name, value) in equal.into_iter().filter(|(_, value)| !value.is_empty()) {
                 select.push(format!(" AND {name} = ")).push_bind(column(value));
+            }
+            if !filter.tool.is_empty() {
+                let pattern =
+                    column(&filter.tool).replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%");
+                match filter.tool.contains('*') {
+                    true => select.push(" AND tool LIKE ").push_bind(pattern).push(r" ESCAPE '\'"),
+                    false => select.push(" AND tool = ").push_bind(column(&filter.tool)),
+                };
+            }
+            if !filter.code.is_empty() {
+                // That of the call's refusal, or of its outcome.
+                select.push(format!(
+                    " AND id IN (SELECT id FROM records WHERE {} AND code <> '' AND code = ",
+                    days(after, before)
+                ));
+                select
+                    .push_bind(column(&filter.code))
+                    .push(" AND id > ")
+                    .push_bind(after)
+                    .push(" AND id < ")
+                    .push_bind(before)
+                    .push(")");
             }
             if !filter.conversation.is_empty() || filter.without_conversation {
                 select.push(" AND thread = ").push_bind(thread([

@@ -108,7 +108,7 @@ impl Held {
         }
         changes.extend(self.own.iter().filter_map(|(tool, breaker)| Some((tool.clone(), breaker.on_tick(now_ms)?))));
         for (tool, state) in &changes {
-            tracing::warn!(tool = ?tool, "on this node, the tool's breaker is now {state}");
+            tracing::warn!(tool = tool.as_str(), "on this node, the tool's breaker is now {state}");
             let breaker = self.own_breaker(tool);
             *breaker = Breaker::new(Standing { state: state.clone(), since_ms: now_ms, ..breaker.standing });
         }

@@ -226,12 +226,12 @@ fn percent(text: &str) -> Result<u32, &'static str> {
 fn report(rollout: Option<Rollout>, stage: Option<String>, output: Output) -> Result<ExitCode> {
     let Rollout { policy, version, unchanged, reach } = rollout.unwrap_or_default();
     let state = match stage {
-        _ if unchanged => "already has this content".into(),
-        Some(stage) => format!("is {stage}, and `pawlgate policy status` says how it does"),
-        None => "is published".into(),
+        _ if unchanged => "already has this content;".into(),
+        Some(stage) => format!("is {stage}; see `pawlgate policy status`. That arrangement is"),
+        None => "is published;".into(),
     };
     let json = json!({"policy": policy, "version": version, "unchanged": unchanged});
-    super::reach::print(reach, json, &format!("Version {version} of `{policy}` {state};"), output)
+    super::reach::print(reach, json, &format!("Version {version} of `{policy}` {state}"), output)
 }
 
 pub(super) fn row(it: Version) -> Value {

@@ -119,11 +119,20 @@ impl Reader<'_> {
                 #[derive(serde::Deserialize)]
                 struct Transcript {
                     id: Option<serde_json::Value>,
-                    #[serde(alias = "input")]
+                    #[serde(default)]
                     messages: Vec<Message>,
+                    input: Option<Box<RawValue>>,
+                    #[serde(default)]
+                    output: Vec<Message>,
                 }
-                let Transcript { id, messages } = parse(json, "a transcript")?;
-                self.messages = messages;
+                let Transcript { id, messages, input, output } = parse(json, "a transcript")?;
+                let input = match input.as_deref().map(RawValue::get) {
+                    Some(words) if words.starts_with('"') => {
+                        vec![parse(&format!(r#"{{"role":"user","content":{words}}}"#), "a message")?]
+                    }
+                    items => parse(items.unwrap_or("[]"), "a list of items")?,
+                };
+                self.messages = [messages, input, output].into_iter().flatten().collect();
                 self.end_transcript(id)
             }
             Kind::Messages => parse(json, "a message").map(|message| self.messages.push(message)),
@@ -142,12 +151,18 @@ impl Reader<'_> {
 
 fn kind_of(json: &str) -> Result<Kind> {
     let object = Object::parse(json).unwrap_or_default();
+    ensure!(
+        object.get("kind").is_none() || object.get("steps").is_some(),
+        "`replay` reads what `audit export` writes without --events"
+    );
     let kinds = [
         ("steps", Kind::Recordings),
         ("verdict", Kind::Export),
         ("messages", Kind::Transcripts),
         ("input", Kind::Transcripts),
         ("role", Kind::Messages),
+        ("type", Kind::Messages),
+        ("output", Kind::Transcripts),
         ("call_id", Kind::Messages),
     ];
     kinds

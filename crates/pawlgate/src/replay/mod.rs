@@ -7,7 +7,7 @@ mod source;
 
 use std::{fmt::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use api::{Audited, Difference, Example, ReplayReport};
 use engine::{
     Call, Door,
@@ -24,7 +24,7 @@ pub(crate) use source::Source;
 use crate::{
     cli,
     operator::{Connection, audit::Selection, token},
-    output::{Output, some, visible},
+    output::{Output, visible},
     policy_file,
 };
 
@@ -52,7 +52,7 @@ pub(crate) struct Args {
     /// How many calls to list under each rule
     #[arg(long, default_value_t = 20, value_name = "N")]
     examples: usize,
-    /// Exit with 3 if any call would be decided differently
+    /// Exit with 3 if any call would be decided differently, or is undecidable
     #[arg(long)]
     check: bool,
     /// A role of the caller of recordings; repeat for several
@@ -87,6 +87,10 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
         (args.selection.clone(), policy.identity.anonymous.as_ref());
     let (user, tenant) =
         (user.or(anonymous.map(|it| it.user.clone())), tenant.or(anonymous.map(|it| it.tenant.clone())));
+    let names_caller = !(args.role.is_empty() && args.scope.is_empty() && args.claim.is_empty());
+    let Selection { since, until, policy: named, tool, conversation, trace, .. } = &args.selection;
+    let filters_calls =
+        since.or(*until).is_some() || trace.is_some() || [named, tool, conversation].iter().any(|it| it.is_some());
     let caller = Who {
         user,
         tenant,
@@ -109,6 +113,12 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
     };
     let mut take = |item| {
         match item {
+            Item::Event(_) if names_caller => {
+                bail!("--role, --scope and --claim are for recordings and transcripts; the audit has its callers")
+            }
+            Item::Recording(_) if filters_calls => bail!(
+                "recordings and transcripts are replayed whole; of the filters they take only --user, --tenant and --agent"
+            ),
             Item::Event(event) if source.is_foreign(&event) => {}
             Item::Event(event) => replayer.push(*event, &mut |event, ruling| tell(&mut told, event, ruling)),
             Item::Recording(recording) => {
@@ -127,6 +137,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
     replayer.finish(&mut |event, ruling| tell(&mut told, event, ruling));
 
     let report = told.0.finish();
+    ensure!(report.calls > 0 || output.json && !args.check, "there is no call to replay");
     match (told.1, player.result_bytes) {
         (Some(lines), _) => lines.finish()?,
         (None, (0, _)) => output.print(&serde_json::Value::Null, describe(&report))?,
@@ -135,7 +146,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
             output.print(&serde_json::Value::Null, text)?;
         }
     }
-    Ok(if args.check && report.changed > 0 { cli::INCOMPLETE.into() } else { ExitCode::SUCCESS })
+    Ok(if args.check && report.changed + report.undecidable > 0 { cli::INCOMPLETE.into() } else { ExitCode::SUCCESS })
 }
 
 /// Replays the calls of an audit that `is_wanted`, and tells `ruled` of those selected. Returns each limit's highest count.
@@ -194,7 +205,7 @@ impl Player {
                 conversation: id.clone(),
                 user: String::new(),
                 tool: step.tool.clone(),
-                arguments: arguments.into_owned(),
+                arguments: content::Masker::default().excerpt(&arguments, 64 << 10).0.into_owned(),
             });
             rulings.push(ruling);
         }
@@ -205,8 +216,15 @@ impl Player {
 pub(crate) fn describe(ReplayReport { calls, changed, undecidable, differences }: &ReplayReport) -> String {
     let mut text = String::new();
     for Difference { was, now, code, rule, calls, examples } in differences {
-        let code = some(code).map(|code| format!(" ({code})")).unwrap_or_default();
-        writeln!(text, "{}: {calls} call(s), {was} -> {now}{code}", visible(rule, &[])).ok();
+        let state = |verdict: &str| {
+            if verdict == "refuse" {
+                format!("refused as {code}")
+            } else {
+                verdict.replace("allow", "allowed").replace("approve", "held for approval")
+            }
+        };
+        let was = if was == "refuse" && now != "allow" { "refused otherwise".into() } else { state(was) };
+        writeln!(text, "{}: {calls} call(s) were {was}, and would be {}", visible(rule, &[]), state(now)).ok();
         for Example { call, conversation, user, tool, arguments } in examples {
             let parts = [call, user, conversation, tool, arguments].into_iter().filter(|part| !part.is_empty());
             writeln!(text, "  {}", visible(&Vec::from_iter(parts.map(String::as_str)).join("  "), &[])).ok();

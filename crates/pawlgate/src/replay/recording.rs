@@ -54,6 +54,26 @@ struct Function {
     arguments: Option<Box<RawValue>>,
 }
 
+impl Message {
+    /// Itself, and what stands for each `tool_use` and `tool_result` among its parts, as Anthropic's Messages have them.
+    fn split(self) -> Vec<Self> {
+        let field = |part: &Value, key: &str| part.get(key).and_then(Value::as_str).map(String::from);
+        let own = |part: &Value| match field(part, "type")?.as_str() {
+            "tool_use" => {
+                let arguments = serde_json::value::to_raw_value(part.get("input")?).ok();
+                Some(Self { tool_call_id: field(part, "id"), name: field(part, "name"), arguments, ..Self::default() })
+            }
+            "tool_result" => {
+                let content = part.get("content").cloned().unwrap_or_default();
+                Some(Self { role: "tool".into(), tool_call_id: field(part, "tool_use_id"), content, ..Self::default() })
+            }
+            _ => None,
+        };
+        let parts: Vec<_> = self.content.as_array().into_iter().flatten().filter_map(own).collect();
+        std::iter::once(self).chain(parts).collect()
+    }
+}
+
 impl Step {
     /// JSON text. A transcript has it within a string.
     pub(super) fn arguments(&self) -> std::borrow::Cow<'_, str> {
@@ -73,7 +93,7 @@ impl Step {
 impl Recording {
     pub(super) fn from_messages(id: Value, messages: Vec<Message>) -> Self {
         let (mut steps, mut said, mut awaited) = (Vec::<Step>::new(), Vec::new(), HashMap::default());
-        for message in messages {
+        for message in messages.into_iter().flat_map(Message::split) {
             let item = message
                 .name
                 .zip(message.arguments)

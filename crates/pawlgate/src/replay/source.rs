@@ -125,14 +125,10 @@ impl Source {
         else {
             return false;
         };
-        let pairs = [
-            (tenant, &it.tenant),
-            (user, &it.user),
-            (agent, &it.agent),
-            (tool, &it.tool),
-            (conversation, &it.conversation),
-        ];
+        let pairs = [(tenant, &it.tenant), (user, &it.user), (agent, &it.agent)];
         pairs.into_iter().all(|(wanted, own)| wanted.as_ref().is_none_or(|wanted| wanted == own))
+            && tool.as_ref().is_none_or(|tool| policy::glob_matches(tool, &it.tool))
+            && conversation.as_ref().is_none_or(|id| engine::conversation_id(id) == it.conversation)
             && (since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX)).contains(&it.at_us)
             && trace.is_none_or(|trace| [it.trace(), &it.call_id].contains(&trace.as_bytes().as_slice()))
     }

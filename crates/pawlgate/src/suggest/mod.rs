@@ -37,8 +37,15 @@ pub(crate) struct Args {
     /// Take the baseline from this audit export
     #[arg(long, value_name = "FILE")]
     from: Option<PathBuf>,
-    #[command(flatten)]
-    selection: Selection,
+    /// The baseline begins at this time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = crate::cli::time)]
+    since: Option<i64>,
+    /// It ends at this time, or this long ago
+    #[arg(long, value_name = "TIME", value_parser = crate::cli::time)]
+    until: Option<i64>,
+    /// Whose calls it has [default: the policy's own, or the only one's]
+    #[arg(long, value_name = "NAME")]
+    policy: Option<String>,
     #[command(flatten)]
     limit: policy_file::Limit,
 }
@@ -51,17 +58,15 @@ pub(crate) async fn execute(args: Args, connection: Connection, output: Output) 
     let (label, source) = match &args.file {
         Some(file) => (file.clone(), policy_file::read(file, args.limit)?),
         None => {
-            let request = GetVersionRequest {
-                policy: args.selection.policy.clone().unwrap_or_default(),
-                version: 0,
-                live_before: true,
-            };
+            let request =
+                GetVersionRequest { policy: args.policy.clone().unwrap_or_default(), version: 0, live_before: true };
             let found = connection.clone().open().await?.get_version(request).await?.into_inner();
             (format!("{}.yaml", found.version.unwrap_or_default().policy).into(), found.source)
         }
     };
     let policy = Arc::new(policy_file::compile(&label, &source)?);
-    let calls = Source::open(args.from, connection, args.selection, &policy.name, 7 * DAY, DAY).await?;
+    let selection = Selection { since: args.since, until: args.until, policy: args.policy, ..Selection::default() };
+    let calls = Source::open(args.from, connection, selection, &policy.name, 7 * DAY, DAY).await?;
 
     let mut baseline = Baseline::default();
     replay::audit(&policy, &calls, |_| true, |event, _| baseline.add(&policy, event)).await?;

@@ -176,7 +176,7 @@ impl Tools {
         false
     }
 
-    pub(super) fn no_such(&self, name: &str) -> String {
+    pub(crate) fn no_such(&self, name: &str) -> String {
         unknown("tool", name, self.list.iter().map(|tool| tool.name.as_str()))
     }
 

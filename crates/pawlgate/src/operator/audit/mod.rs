@@ -45,7 +45,7 @@ enum Command {
     },
     /// Check that no record has been edited, removed or lost
     Verify {
-        /// Only the days from this time on, or from this long ago
+        /// Only from the day (UTC) of this time on, or of this long ago
         #[arg(long, value_name = "TIME", value_parser = cli::time)]
         since: Option<i64>,
     },
@@ -81,7 +81,7 @@ pub(crate) struct Selection {
     /// Only of this agent
     #[arg(long)]
     pub(crate) agent: Option<String>,
-    /// Only to this tool
+    /// Only to this tool; `*` stands for any text
     #[arg(long)]
     pub(crate) tool: Option<String>,
     /// Only in this conversation
@@ -99,7 +99,7 @@ struct Filter {
     /// Only those that were allowed, or refused
     #[arg(long, value_parser = ["allow", "refuse"])]
     verdict: Option<String>,
-    /// Only refusals with this code; `unauthenticated` gives failed authentication
+    /// Only calls that were refused, or failed, with this code; `unauthenticated` gives failed authentication
     #[arg(long, value_parser = clap::builder::PossibleValuesParser::new(engine::Code::ALL.map(engine::Code::name).into_iter().chain([STRANGERS])))]
     code: Option<String>,
 }
@@ -221,7 +221,7 @@ fn row(event: &Audited) -> Value {
         (Some(it), _) => json!({
             "time": time, "id": export::id(&it.call_id), "tenant": tenant, "user": user, "conversation": conversation, "tool": it.tool,
             "verdict": if it.code.is_empty() { "allow" } else if it.observed { "would refuse" } else { "refuse" },
-            "code": some(&it.code), "rule": it.rule, "outcome": event.outcome.as_ref().map(|outcome| &outcome.status),
+            "code": some(&it.code).or(event.outcome.as_ref().and_then(|outcome| some(&outcome.code))), "rule": it.rule, "outcome": event.outcome.as_ref().map(|outcome| &outcome.status),
         }),
         (_, Some(it)) => json!({
             "time": time, "id": export::id(&it.id), "user": it.address, "verdict": "refuse", "code": it.kind, "rule": it.text,

@@ -1,8 +1,8 @@
 # yaml-language-server: $schema=../policy.schema.json
 # Tools that run inside the agent and are governed over gRPC, so this needs no upstream.
 tools:
-  search: {effect: fetch}
-  send_mail: {effect: irreversible, max_calls_per_conversation: 3}
+  search: {effect: fetch, provenance: alert}
+  send_mail: {effect: irreversible, returns: trusted, targets: [to], max_calls_per_conversation: 3}
 
 rules:
   - allow: {}

@@ -29,6 +29,7 @@ tools:
     set_args: {tenant_id: "{caller.tenant}"}
     params:
       amount: {type: number, exclusiveMinimum: 0, maximum: 5000}
+    targets: [order_id]                                 # after an attachment, only an order that the user named
     requires: [{tool: order.query, same: [order_id]}]
     idempotency: {key: [order_id]}
     max_calls_per_conversation: 3

@@ -2,6 +2,7 @@
 
 mod audit;
 mod calls;
+mod cleaning;
 mod control;
 mod driver;
 mod http;
@@ -39,6 +40,8 @@ enum Scenario {
     Control(control::Args),
     /// Measure how fast records are stored, found, verified and replayed
     Audit(audit::Args),
+    /// Measure how fast results are screened and redacted
+    Cleaning(cleaning::Args),
     /// Grow the number of clients of a slow tool that has few slots
     Surge(surge::Args),
 }
@@ -51,6 +54,7 @@ async fn main() -> Result<()> {
         match scenario {
             None => calls::measure(calls, &binary, json).await,
             Some(Scenario::Audit(args)) => audit::measure(args, &binary, json).await,
+            Some(Scenario::Cleaning(args)) => cleaning::measure(args, json),
             Some(Scenario::Surge(args)) => surge::measure(args, &binary, json).await,
             Some(Scenario::Control(args)) => control::measure(args, &binary, json).await,
         }

@@ -41,6 +41,7 @@ tools:
     upstream: shop
     effect: write
     returns: trusted
+    targets: [order_id]
     action: order:update
     resource: order/{{args.region}}/{{caller.tenant}}/{{args.order_id}}
     allow_params: [order_id, region, amount, currency, reason, items, note]

@@ -18,6 +18,8 @@ const { tools } = await client.listTools();
 const paid = await client.callTool({ name: "refund", arguments: { amount: 5 } }, ...(kind === "v1" ? [undefined, options] : [options]));
 const old = await client.callTool({ name: "old", arguments: {} });
 const refused = await client.callTool({ name: "refund", arguments: { amount: 500 } });
+const review = await client.callTool({ name: "review", arguments: {} });
+const rows = await client.callTool({ name: "rows", arguments: {} });
 await client.close();
 
 console.log(
@@ -26,6 +28,8 @@ console.log(
     old: old.content[0].text,
     paid: paid.structuredContent,
     progress,
+    review: review.structuredContent.text.split("\n")[1],
+    rows: rows.content[0].text.slice(0, 19),
     is_error: refused.isError,
     sentence: refused.content[0].text,
     code: refused._meta["pawlgate/refusal"].code,

@@ -21,7 +21,10 @@ async def main(url: str, token: str, mode: str) -> None:
         paid = await client.call_tool("refund", {"amount": 5}, progress_callback=on_progress)
         old = await client.call_tool("old", {})
         refused = await client.call_tool("refund", {"amount": 500})
+        review, rows = await client.call_tool("review", {}), await client.call_tool("rows", {})
     seen = {
+        "review": review.structured_content["text"].splitlines()[1],
+        "rows": rows.content[0].text[:19],
         "tools": [tool.name for tool in tools.tools],
         "old": old.content[0].text,
         "paid": paid.structured_content,

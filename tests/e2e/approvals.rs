@@ -10,7 +10,8 @@ use crate::support::*;
 
 async fn shop(tool: &str, rest: &str) -> (Upstream, String) {
     let upstream = Upstream::start(&["refund"]).await;
-    let policy = upstream.policy(&format!("tools:\n  refund: {{upstream: shop, effect: write, {tool}}}\n{rest}"));
+    let policy = upstream
+        .policy(&format!("tools:\n  refund: {{upstream: shop, effect: write, returns: trusted, {tool}}}\n{rest}"));
     (upstream, policy)
 }
 

@@ -49,7 +49,7 @@ async fn odd_and_huge_values_are_recorded_and_block_nothing() {
     assert!(["id", "time", "trace", "identity", "outcome", "replay"].iter().all(|key| last.remove(*key).is_some()));
     let expected = json!({
         "tenant": "acme", "user": "ann", "agent": "bot", "client": "127.0.0.1", "conversation": "c", "tool": "a", "arguments": {"n": "\0"},
-        "set_args": null, "verdict": "allow", "code": null, "rule": "rules[0]", "message": null, "alerts": [], "mode": "enforce",
+        "set_args": null, "verdict": "allow", "code": null, "rule": "rules[0]", "message": null, "alerts": [], "tainted": false, "mode": "enforce",
         "policy": "default", "policy_version": 1, "door": "mcp", "node": "run", "tool_call_id": null, "origin": "model", "reason": null,
     });
     assert_eq!(records[2], expected);
@@ -181,7 +181,7 @@ async fn one_id_gives_the_whole_chain() {
         ] {
             assert_contains(&timeline, wanted);
         }
-        assert!(!timeline.contains("c2"));
+        assert!(!timeline.contains(" c2"));
     }
     assert_eq!(pawlgate.column(&["audit", "show", trace], "tool"), json!(["a"]));
     assert_contains(

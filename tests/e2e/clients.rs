@@ -30,10 +30,12 @@ async fn official_clients_list_call_and_show_a_refusal() {
     let policy = format!(
         "  official: {{mcp: 'http://127.0.0.1:{port}/mcp'}}
 tools:
-  old: {{upstream: shop, effect: read}}
+  old: {{upstream: shop, effect: read, returns: trusted}}
+  review: {{upstream: official, effect: read, content: {{redact: [email]}}}}
+  rows: {{upstream: official, effect: read, content: {{max_result_tokens: 50}}}}
   refund: {{upstream: official, effect: write, timeout: 60s}}
   wipe: {{upstream: official, effect: irreversible}}
-rules: [allow: {{tools: [old, refund]}}, deny: {{tools: [refund], when: args.amount > 100}}]"
+rules: [allow: {{tools: [old, refund, review, rows]}}, deny: {{tools: [refund], when: args.amount > 100}}]"
     );
     let solo = Solo::start_with(pawlgate, &legacy.policy(&policy), &[]);
 
@@ -58,7 +60,8 @@ rules: [allow: {{tools: [old, refund]}}, deny: {{tools: [refund], when: args.amo
             .unwrap();
         assert!(output.status.success(), "{kind}: {}", String::from_utf8_lossy(&output.stderr));
         let expected = json!({
-            "tools": ["old", "refund"], "old": "done", "paid": {"paid": 5}, "progress": [1], "is_error": true, "code": "not_allowed",
+            "rows": "The call succeeded.", "review": "Ask [redacted by pawlgate: email]. [withheld by pawlgate: a passage that looks like injected instructions]",
+            "tools": ["old", "refund", "review", "rows"], "old": "done", "paid": {"paid": 5}, "progress": [1], "is_error": true, "code": "not_allowed",
             "sentence": "This call to `refund` is not allowed; do not retry it, and tell the user.",
         });
         assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap(), expected, "{kind}");

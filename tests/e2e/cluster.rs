@@ -100,8 +100,8 @@ async fn an_apply_and_a_rollback_under_load_fail_no_call() {
 async fn any_node_serves_any_part_of_a_conversation() {
     let upstream = Upstream::start_at(Era::Legacy, testbed::free_port(), &["refund"]).await;
     let policy = "tools:
-  query: {effect: read}
-  refund: {upstream: shop, effect: write, requires: [query]}
+  query: {effect: read, returns: trusted}
+  refund: {upstream: shop, effect: write, returns: trusted, requires: [query]}
 rules: [allow: {}]
 conversation: {max_calls: 2}";
     let cluster = cluster(&upstream.policy(policy), 2);
@@ -227,7 +227,7 @@ async fn policies_are_apart_but_for_shared_limits() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_token_is_accepted_in_anothers_place() {
-    let cluster = cluster("tools: {a: {effect: read}}\nrules: [allow: {}]", 1);
+    let cluster = cluster("tools: {a: {effect: read, returns: trusted}}\nrules: [allow: {}]", 1);
     let pawlgate = &cluster.pawlgate;
     let agent = Agent::new(&cluster.enforcers[0], &pawlgate.token("ann", ""));
     let admin = pawlgate.run(&["control", "admin-token", "--secret-file", "secret"]).unwrap();

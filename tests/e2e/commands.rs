@@ -13,16 +13,17 @@ fn the_demo_plays_the_incident() {
     let acts: Vec<Value> =
         pawlgate.run(&["demo", "--json"]).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(
-        json!(acts[..3].iter().map(|act| [&act["tried"], &act["refunds"]]).collect::<Vec<_>>()),
-        json!([[74, 74], [74, 3], [74, 1]])
+        json!(acts[..2].iter().map(|act| [&act["tried"], &act["refunds"]]).collect::<Vec<_>>()),
+        json!([[74, 74], [74, 0]])
     );
+    assert_eq!(acts[1]["answers"][0]["rule"], "provenance");
     assert_eq!(
-        json!([acts[4]["under_it"]["code"], acts[4]["after"]["code"], acts[4]["restored_version"]]),
+        json!([acts[3]["under_it"]["code"], acts[3]["after"]["code"], acts[3]["restored_version"]]),
         json!(["not_allowed", null, 3])
     );
-    assert_eq!(json!([acts[3]["answers"][0]["code"], acts[3]["refunds"]]), json!(["approval_pending", 1]));
-    assert_eq!(acts[5]["calls"], 155);
-    assert_eq!(json!([acts[6]["calls"], acts[6]["refunds"]]), json!([75, 3]));
+    assert_eq!(json!([acts[2]["answers"][0]["code"], acts[2]["refunds"]]), json!(["approval_pending", 1]));
+    assert_eq!(acts[4]["calls"], 80);
+    assert_eq!(json!([acts[5]["calls"], acts[5]["refunds"]]), json!([75, 0]));
     assert_contains(
         &pawlgate.run(&["demo", "--exit"]).unwrap(),
         "refused: conversation_stopped, by conversation.max_refusals",

@@ -63,8 +63,8 @@ async fn an_id_comes_from_the_first_place_that_has_one() {
 async fn a_tool_can_require_an_earlier_success_and_shun_a_sequence() {
     let upstream = Upstream::start(&["query", "refund", "mail"]).await;
     let policy = "tools:
-  '*': {upstream: shop, effect: read}
-  refund: {upstream: shop, effect: write, requires: [{tool: query, same: [id]}]}
+  '*': {upstream: shop, effect: read, returns: trusted}
+  refund: {upstream: shop, effect: write, returns: trusted, requires: [{tool: query, same: [id]}]}
 rules: [allow: {}]
 conversation: {forbid_sequences: [[refund, mail, refund]]}";
     let solo = Solo::start(&upstream.policy(policy));
@@ -97,7 +97,7 @@ conversation: {forbid_sequences: [[refund, mail, refund]]}";
 #[tokio::test(flavor = "multi_thread")]
 async fn loops_are_refused_by_default_and_polling_is_not() {
     let upstream = Upstream::start(&["a", "b", "status"]).await;
-    let solo = Solo::start(&upstream.policy("tools:\n  '*': {upstream: shop, effect: read}\n  status: {upstream: shop, effect: read, poll: true}\nrules: [allow: {}]"));
+    let solo = Solo::start(&upstream.policy("tools:\n  '*': {upstream: shop, effect: read, returns: trusted}\n  status: {upstream: shop, effect: read, returns: trusted, poll: true}\nrules: [allow: {}]"));
     let agent = solo.agent("ann", "");
 
     let repeating = agent.in_conversation("repeats");

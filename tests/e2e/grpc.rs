@@ -32,8 +32,8 @@ async fn check(client: &mut Grpc, tool: &str, arguments: &Value) -> CheckRespons
 async fn one_fixture_gets_the_same_decisions_at_every_door() {
     let upstream = Upstream::start(&["query", "refund"]).await;
     let policy = "tools:
-  query: {upstream: shop, effect: read}
-  refund: {upstream: shop, effect: write, allow_params: [id, amount], requires: [{tool: query, same: [id]}]}
+  query: {upstream: shop, effect: read, returns: trusted}
+  refund: {upstream: shop, effect: write, returns: trusted, allow_params: [id, amount], requires: [{tool: query, same: [id]}]}
 rules: [allow: {}, {name: large, deny: {tools: [refund], when: args.amount > 100}}]
 limits: {total: {tools: [refund], per: [user], sum: args.amount, max: 150, window: 1h}}
 conversation: {max_refusals: 5}";
@@ -89,8 +89,8 @@ conversation: {max_refusals: 5}";
 }
 
 const IN_AGENT: &str = "tools:
-  shell: {effect: write, set_args: {user: '{caller.user}'}}
-  brief: {effect: write, timeout: 1ms}
+  shell: {effect: write, returns: trusted, set_args: {user: '{caller.user}'}}
+  brief: {effect: write, returns: trusted, timeout: 1ms}
 rules: [{name: everyone, allow: {}}]
 limits: {cap: {tools: [shell], per: [user], calls: 2, window: 1h}}";
 

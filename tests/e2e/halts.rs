@@ -2,8 +2,7 @@ use serde_json::json;
 
 use crate::support::*;
 
-const TOOLS: &str =
-    "tools: {order.query: {effect: read}, order.refund: {effect: write}, mail: {effect: write}}\nrules: [allow: {}]\n";
+const TOOLS: &str = "tools: {order.query: {effect: read, returns: trusted}, order.refund: {effect: write, returns: trusted}, mail: {effect: write, returns: trusted}}\nrules: [allow: {}]\n";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn each_selector_halts_its_calls_and_no_others_even_in_observe_mode() {
@@ -61,7 +60,7 @@ async fn a_halt_reaches_no_tool_stops_no_conversation_and_can_expire() {
     let upstream = Upstream::start(&["a"]).await;
     let solo = Solo::start(
         &upstream
-            .policy("tools: {a: {upstream: shop, effect: write}}\nrules: [allow: {}]\nconversation: {max_refusals: 1}"),
+            .policy("tools: {a: {upstream: shop, effect: write, returns: trusted}}\nrules: [allow: {}]\nconversation: {max_refusals: 1}"),
     );
     let (agent, pawlgate) = (solo.agent("ann", ""), &solo.pawlgate);
     pawlgate.run(&["halt", "--tool", "a", "--tenant", "acme", "--reason", "incident 7"]).unwrap();

@@ -10,10 +10,10 @@ async fn shop() -> (Upstream, String) {
     let upstream = Upstream::start(&["refund", "order", "hasty"]).await;
     let policy = upstream.policy(
         "tools:
-  refund: {upstream: shop, effect: write, timeout: 60s, idempotency: {key: [id]}}
-  order: {upstream: shop, effect: write, timeout: 60s, idempotency: {keep: 3s}}
-  hasty: {upstream: shop, effect: write, timeout: 300ms}
-  local: {effect: write}
+  refund: {upstream: shop, effect: write, returns: trusted, timeout: 60s, idempotency: {key: [id]}}
+  order: {upstream: shop, effect: write, returns: trusted, timeout: 60s, idempotency: {keep: 3s}}
+  hasty: {upstream: shop, effect: write, returns: trusted, timeout: 300ms}
+  local: {effect: write, returns: trusted}
 rules: [allow: {}]
 approvals: {hold: 0s}
 ",

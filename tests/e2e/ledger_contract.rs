@@ -90,6 +90,9 @@ pub(crate) fn turn(tool: &str, arguments: &str) -> Turn {
         forbidden_after: Vec::new(),
         requires: Vec::new(),
         unless: None,
+        taints: false,
+        is_sensitive: false,
+        scrutiny: None,
     }
 }
 

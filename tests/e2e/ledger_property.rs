@@ -27,7 +27,21 @@ struct Keys {
 fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
     let pick = |rng: &mut Rng| ["a", "b", "c"][rng.usize(..3)];
     let (tool, idle_ms) = (pick(rng), Some(30 * MINUTE));
-    let note = match rng.u8(..20) {
+    let word = |rng: &mut Rng| ledger::Word::new(&[0; 16], &[rng.u8(..30).to_string()]);
+    let note = match rng.u8(..23) {
+        22 if rng.u8(..4) == 0 => Op::Untaint {},
+        20.. => {
+            // Now and then enough to crowd others out.
+            let (mut words, by_user, filler) = (ledger::Words::default(), rng.bool(), rng.u8(..8) == 0);
+            for _ in 0..if filler { 4000 } else { 3 } {
+                let word = if filler { ledger::Word::new(&[1; 16], &[rng.u32(..).to_string()]) } else { word(rng) };
+                words.push(word, rng.u8(..3) == 0);
+                if rng.bool() {
+                    words.end_run();
+                }
+            }
+            Op::Learn { marks: 4 << rng.u8(..2), words: words.fitted(by_user).0, by_user }
+        }
         0 | 1 => Op::Success { tool: digest(tool), facts: vec![digest(pick(rng))] },
         2 | 3 => Op::Failure { tool: digest(tool), max_failures: 2, cool_down_ms: 3 * MINUTE },
         4 => Op::Refusal { idle_ms, max_refusals: Some(2), stop: rng.u8(..10) == 0 },
@@ -59,6 +73,15 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
                 forbidden_after: vec![vec![digest(pick(rng)), digest(pick(rng))]],
                 unless: (rng.u8(..5) == 0).then(|| digest(pick(rng))),
                 requires: (rng.u8(..5) == 0).then(|| digest(pick(rng))).into_iter().collect(),
+                taints: rng.u8(..30) == 0,
+                is_sensitive: rng.bool(),
+                scrutiny: Some(ledger::Scrutiny {
+                    gate: [ledger::Gate::Never, ledger::Gate::IfUnvouched, ledger::Gate::Always]
+                        [usize::from(rng.u8(..32).saturating_sub(29))],
+                    values: (0..rng.usize(..32))
+                        .map(|_| (rng.bool(), vec![(0..rng.u8(1..3)).map(|_| word(rng).as_str().to_owned()).collect()]))
+                        .collect(),
+                }),
                 ..turn(tool, "")
             };
             return vec![
@@ -92,7 +115,7 @@ async fn both_ledgers_agree_and_never_overshoot() {
             (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, &[], clock).unwrap()).await);
         let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key(), claim: new_key() };
         let mut admitted: Vec<(u64, u64)> = Vec::new();
-        for index in 0..700 {
+        for index in 0..900 {
             let pause = if rng.u8(..60) == 0 { 40 * MINUTE } else { rng.u64(..4) * rng.u64(..MINUTE) };
             let (now, _) = (own.pass(pause), redis.pass(pause));
             if rng.u8(..150) == 0 {
@@ -100,6 +123,11 @@ async fn both_ledgers_agree_and_never_overshoot() {
                 own = local(folder.path(), Some(now)).await;
             }
             let mut step = step(random_ops(&mut rng, &keys));
+            assert_eq!(
+                own.ledger.peek(&step).await.unwrap(),
+                redis.ledger.peek(&step).await.unwrap(),
+                "seed {seed}, step {index}"
+            );
             let verdict = redis.apply(&mut step).await;
             assert_eq!(own.apply(&mut Arc::clone(&step)).await, verdict, "seed {seed}, step {index}: {step:?}");
             match (verdict, &step.ops[0].1) {

@@ -142,8 +142,8 @@ async fn modern_headers_must_agree_with_the_body_and_are_made_anew() {
     let schema = json!({"type": "object", "properties": {"tenant": {"type": "string", "x-mcp-header": "Tenant"}}});
     upstream.set_tools(vec![json!({"name": "real", "inputSchema": schema})]);
     let policy = "tools:
-  alias: {upstream: shop, upstream_name: real, effect: read, set_args: {tenant: '{caller.tenant}'}}
-  '*': {upstream: shop, effect: read}
+  alias: {upstream: shop, upstream_name: real, effect: read, returns: trusted, set_args: {tenant: '{caller.tenant}'}}
+  '*': {upstream: shop, effect: read, returns: trusted}
 rules: [allow: {}]";
     let solo = Solo::start(&upstream.policy(policy));
     let agent = solo.agent("ann", "--tenant 公司");
@@ -196,8 +196,8 @@ async fn each_user_has_a_session_of_a_legacy_server_and_gets_a_new_one_after_its
 async fn a_failing_upstream_is_sent_a_call_once_and_tells_the_model_nothing_of_itself() {
     let upstream = Upstream::start(&["read", "write"]).await;
     let policy = "tools:
-  read: {upstream: shop, effect: read, timeout: 2s, retries: 0}
-  write: {upstream: shop, effect: write, timeout: 2s}
+  read: {upstream: shop, effect: read, returns: trusted, timeout: 2s, retries: 0}
+  write: {upstream: shop, effect: write, returns: trusted, timeout: 2s}
 rules: [allow: {}]";
     let solo = Solo::start_with(pawlgate(), &upstream.policy(policy), &["--max-result-size=512KiB"]);
     let agent = solo.agent("ann", "");
@@ -228,7 +228,7 @@ rules: [allow: {}]";
 async fn a_call_outlasts_the_removal_of_its_tool_and_counters_stay() {
     let upstream = Upstream::start(&["slow", "new"]).await;
     let policy = |tool: &str| {
-        upstream.policy(&format!("tools:\n  {tool}: {{upstream: shop, effect: write, timeout: 60s}}\nrules: [allow: {{}}]\nlimits:\n  cap: {{calls: 2, window: 1h}}"))
+        upstream.policy(&format!("tools:\n  {tool}: {{upstream: shop, effect: write, returns: trusted, timeout: 60s}}\nrules: [allow: {{}}]\nlimits:\n  cap: {{calls: 2, window: 1h}}"))
     };
     let solo = Solo::start(&policy("slow"));
     let (agent, waiting) = (solo.agent("ann", ""), solo.agent("ann", ""));
@@ -250,9 +250,9 @@ async fn observe_mode_records_refusals_and_makes_none() {
     let upstream = Upstream::start(&["denied", "capped", "unlisted", "filled"]).await;
     let policy = "mode: observe
 tools:
-  denied: {upstream: shop, effect: write}
-  capped: {upstream: shop, effect: write, max_calls_per_conversation: 1}
-  filled: {upstream: shop, effect: read, set_args: {org: '{caller.claims.org}'}}
+  denied: {upstream: shop, effect: write, returns: trusted}
+  capped: {upstream: shop, effect: write, returns: trusted, max_calls_per_conversation: 1}
+  filled: {upstream: shop, effect: read, returns: trusted, set_args: {org: '{caller.claims.org}'}}
 rules: [allow: {tools: [capped]}]";
     let solo = Solo::start(&upstream.policy(policy));
     let agent = solo.agent("ann", "");

@@ -8,7 +8,7 @@ use crate::{
     support::*,
 };
 
-const TOOLS: &str = "tools: {a: {effect: write}}\nrules: [allow: {}]\n";
+const TOOLS: &str = "tools: {a: {effect: write, returns: trusted}}\nrules: [allow: {}]\n";
 
 async fn key_ids(node: &Node) -> Vec<Value> {
     let keys: Value =

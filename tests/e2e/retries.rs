@@ -11,9 +11,9 @@ const REST: &str = "rules: [allow: {}]\nbreaker: {min_calls: 100000}\n";
 async fn reads_are_retried_within_a_budget_and_writes_that_left_are_not() {
     let upstream = Upstream::start(&["read", "once", "write"]).await;
     let tools = "tools:
-  read: {upstream: shop, effect: read, poll: true}
-  once: {upstream: shop, effect: read, retries: 0}
-  write: {upstream: shop, effect: write}\n";
+  read: {upstream: shop, effect: read, returns: trusted, poll: true}
+  once: {upstream: shop, effect: read, returns: trusted, retries: 0}
+  write: {upstream: shop, effect: write, returns: trusted}\n";
     let solo = Solo::start(&upstream.policy(&format!("{tools}{REST}")));
     let ann = solo.agent("ann", "");
     for (tool, in_all) in [("read", 3), ("once", 4), ("write", 5)] {
@@ -28,7 +28,7 @@ async fn reads_are_retried_within_a_budget_and_writes_that_left_are_not() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_write_that_never_left_is_tried_until_its_server_is_back() {
     let upstream = Upstream::start(&["write"]).await;
-    let tools = "tools: {write: {upstream: shop, effect: write, retries: 10, timeout: 60s}}\n";
+    let tools = "tools: {write: {upstream: shop, effect: write, returns: trusted, retries: 10, timeout: 60s}}\n";
     let cluster = cluster(&upstream.policy(&format!("{tools}{REST}")), 1);
     let (ann, port) = (agents(&cluster, "ann").remove(0), testbed::free_port());
     assert_eq!(ann.code("write", json!({})).await, "ok");
@@ -48,8 +48,8 @@ async fn a_write_that_never_left_is_tried_until_its_server_is_back() {
 async fn a_fallback_answers_for_a_tool_that_fails_or_is_paused_and_passes_the_pipeline() {
     let upstream = Upstream::start(&["live", "cached"]).await;
     let tools = "tools:
-  live: {upstream: shop, effect: read, retries: 0, fallback: cached}
-  cached: {upstream: shop, effect: read, set_args: {act: fine}, max_calls_per_conversation: 2}\n";
+  live: {upstream: shop, effect: read, returns: trusted, retries: 0, fallback: cached}
+  cached: {upstream: shop, effect: read, returns: trusted, set_args: {act: fine}, max_calls_per_conversation: 2}\n";
     let solo = Solo::start(&upstream.policy(&format!("{tools}{REST}")));
     let ann = solo.agent("ann", "");
     let answer = ann.call("live", json!({"act": "crash"})).await;

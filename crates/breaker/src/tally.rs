@@ -36,6 +36,12 @@ impl Tally {
         self.absorb(user, [Ending::Ok, Ending::Error, Ending::Fault].map(|kind| u64::from(kind == ending)).into());
     }
 
+    /// How many calls failed, and how many there were.
+    pub fn failures_of_all(&self) -> (u64, u64) {
+        let total = self.total();
+        (total.failures(), total.failures() + total.ok)
+    }
+
     pub(crate) fn merge(&mut self, other: &Self) {
         other.0.iter().for_each(|(&user, &counts)| self.absorb(user, counts));
     }

@@ -10,6 +10,7 @@ use serde_json::{Value, value::RawValue};
 use crate::{
     head,
     json::{self, Object},
+    secrets, splice,
 };
 
 pub const MASK: &str = "[masked]";
@@ -28,33 +29,6 @@ const SECRET_ENDINGS: &[&str] =
 #[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests compile it")]
 static SECRET_WORDS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("(?i-u:passw(?:or)?d|passphrase|secret)|密码|口令").expect("a valid pattern"));
-
-/// Group 1, where a pattern has one, is the part to mask.
-const SHAPES: &[&str] = &[
-    r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
-    r"pawl_[a-z]+_[\w.-]{20,}",
-    r"(?:AKIA|ASIA)[0-9A-Z]{16}",
-    r"gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|npm_\w{30,}|hf_\w{30,}",
-    r"\bsk-[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|whsec_\w{20,}",
-    r"xox[abeprs]-[\w-]{10,}",
-    r"AIza[\w-]{35}",
-    r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?u:(?s).*?)(?:-----END [A-Z ]*PRIVATE KEY-----|$)",
-];
-const SHAPES_IN_CONTEXT: &[&str] = &[
-    r"(?:[Bb]earer|BEARER) +([\w.~+/=-]{16,})",
-    r"--(?:password|secret|token|api-key) +(?u:([^\s-]\S*))",
-    r#"(?i:authorization|cookie)\\?["']? *[=:] *\\?["']?(?i:(?:bearer|basic|token) +)?(?u:([^"'\\\r\n]+))"#,
-    r"://[\w.%-]*:((?u:[^\s/@])+)@",
-    concat!(
-        r"(?:(?i:(?:passw(?:or)?d|passphrase|secret)(?:[_-]\w{1,12}|\d)?|pwd|token|credentials?|(?:api|access|secret|private)[_-]?key)|(?u:密码|口令))",
-        r#"\\?["']? *(?:[=:]|(?u:：)) *(?u:\\"([^"]+)|"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'&,;，。]+))"#,
-    ),
-];
-
-#[expect(clippy::expect_used, reason = "the patterns are constants, and the tests compile them")]
-static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(&format!("(?-u){}", [SHAPES, SHAPES_IN_CONTEXT].concat().join("|"))).expect("valid patterns")
-});
 
 /// Whether a value under this key or header name is a secret.
 pub fn is_secret_name(name: &str) -> bool {
@@ -147,20 +121,10 @@ impl Masker {
             return text.into();
         }
         let known = self.credentials.iter().flat_map(|known| known.find_iter(text)).map(|found| found.range());
-        let shaped = PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range()));
         let passing =
             self.passing.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, found)| at..at + found.len());
-        let mut spans: Vec<_> = known.chain(shaped).chain(passing).collect();
-        spans.sort_by_key(|span| span.start);
-        let (mut masked, mut done) = (String::new(), 0);
-        for span in spans {
-            if let Some(before) = text.get(done..span.start) {
-                masked.extend([before, MASK]);
-            }
-            done = done.max(span.end);
-        }
-        masked.extend(text.get(done..));
-        masked.into()
+        let spans = known.chain(secrets::find(text)).chain(passing).map(|span| (span, ()));
+        splice(text, spans.collect(), |_, ()| MASK.into()).into()
     }
 
     /// Masks `json`, whose parsed form is `value`. What holds no secret keeps its bytes.
@@ -175,7 +139,7 @@ impl Masker {
     fn text_has_secret(&self, text: &str) -> bool {
         text.len() >= SHORTEST_CREDENTIAL
             && (self.credentials.as_ref().is_some_and(|known| known.is_match(text))
-                || PATTERNS.is_match(text)
+                || secrets::is_in(text)
                 || self.passing.iter().any(|secret| text.contains(secret)))
     }
 

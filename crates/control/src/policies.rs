@@ -21,7 +21,7 @@ enum Content {
 
 impl Control {
     /// Checks a policy, publishes it, and waits for the live enforcers.
-    pub async fn apply(&self, author: &str, request: ApplyPolicyRequest) -> Result<Rollout, Status> {
+    pub async fn apply(&self, author: &str, request: ApplyPolicyRequest) -> Result<api::ApplyPolicyResponse, Status> {
         let ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms, shadow, canary_percent } =
             request;
         if canary_percent > 99 || shadow && canary_percent > 0 {
@@ -38,7 +38,8 @@ impl Control {
         }
         let (source, file) = (Arc::<str>::from(source), if file_name.is_empty() { "policy" } else { &file_name });
         // The name, which says whose pins to check against, is in the text.
-        let Policy { name: policy, identity, .. } = check(&source, file, None).await?;
+        let compiled = check(&source, file, None).await?;
+        let Policy { name: policy, identity, .. } = &compiled;
         if let Some(operators) = self.login.as_ref().map(|login| &login.oidc.issuer)
             && identity
                 .trust
@@ -49,20 +50,30 @@ impl Control {
             let message = "agents and operators cannot share an issuer and an audience, or one's token would pass for the other's";
             return Err(Status::invalid_argument(message));
         }
-        self.check_against_pins(&policy, &source, file).await?;
-        let draft = Version { policy, author: author.into(), message, shadow, canary_percent, ..Version::default() };
+        let warnings = compiled.warnings(&self.check_against_pins(policy, &source, file).await?, None).render(file, "");
+        let draft = Version {
+            policy: policy.clone(),
+            author: author.into(),
+            message,
+            shadow,
+            canary_percent,
+            ..Version::default()
+        };
         if draft.is_candidate() {
             let Some((_, live)) = self.store.live_before(&draft.policy, u64::MAX).await.map_err(store_failed)? else {
                 return Err(Status::failed_precondition(
                     "a first version has no other to run beside; `mode: observe` tries one out",
                 ));
             };
-            if check(&live.into(), "the version in force", None).await?.identity != identity {
+            if check(&live.into(), "the version in force", None).await?.identity != *identity {
                 let message = "a candidate cannot change `identity`, since a token is checked before its conversation is known; apply that change by itself";
                 return Err(Status::invalid_argument(message));
             }
         }
-        self.publish(draft, expected_version, wait_ms, Content::New(source)).await
+        Ok(api::ApplyPolicyResponse {
+            rollout: Some(self.publish(draft, expected_version, wait_ms, Content::New(source)).await?),
+            warnings,
+        })
     }
 
     pub(crate) async fn promote(&self, author: &str, request: PromotePolicyRequest) -> Result<Rollout, Status> {
@@ -85,7 +96,7 @@ impl Control {
     /// Checks the latest version against pins that it could not be checked against when it was published.
     pub async fn recheck(&self, policy: &str) -> Result<(), Status> {
         let (version, source) = self.version(policy, 0).await?;
-        self.check_against_pins(policy, &source.into(), &format!("version {}", version.version)).await
+        self.check_against_pins(policy, &source.into(), &format!("version {}", version.version)).await.map(drop)
     }
 
     /// [`Self::recheck`], with its faults in the log.
@@ -95,13 +106,14 @@ impl Control {
         }
     }
 
-    async fn check_against_pins(&self, policy: &str, source: &Arc<str>, file: &str) -> Result<(), Status> {
+    /// Returns the pins.
+    async fn check_against_pins(&self, policy: &str, source: &Arc<str>, file: &str) -> Result<Catalog, Status> {
         let pins = self.store.pins(policy).await.map_err(store_failed)?;
         let catalog: Catalog = pins
             .into_iter()
             .filter_map(|pin| Some((pin.upstream, Arc::new(Listing::parse(pin.pinned).ok()?))))
             .collect();
-        if catalog.is_empty() { Ok(()) } else { check(source, file, Some(catalog)).await.map(drop) }
+        if catalog.is_empty() { Ok(catalog) } else { check(source, file, Some(catalog.clone())).await.map(|_| catalog) }
     }
 
     /// Not checked against the pins: what ran before must be able to run again at once.

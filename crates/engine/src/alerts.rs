@@ -1,22 +1,25 @@
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use identity::Caller;
 use parking_lot::Mutex;
 
 const QUIET: Duration = Duration::from_secs(60);
 
 /// Logs each kind of alert at most once a minute. The records have every one.
 #[derive(Default)]
-pub(crate) struct Alerts(Mutex<HashMap<String, Instant>>);
+pub(crate) struct Alerts {
+    logged: Mutex<HashMap<String, Instant>>,
+    /// In a replay.
+    pub(crate) is_muted: bool,
+}
 
 impl Alerts {
-    pub(crate) fn raise(&self, alert: &str, caller: &Caller) {
-        let mut logged = self.0.lock();
+    pub(crate) fn raise(&self, alert: &str, call: uuid::Uuid) {
+        let mut logged = self.logged.lock();
         logged.retain(|_, at| at.elapsed() < QUIET);
-        if !logged.contains_key(alert) {
+        if !self.is_muted && !logged.contains_key(alert) {
             logged.insert(alert.into(), Instant::now());
-            tracing::warn!(tenant = caller.tenant.as_str(), user = caller.user.as_str(), "{alert}");
+            tracing::warn!(%call, "{alert}");
         }
     }
 }

@@ -16,12 +16,15 @@ use crate::{Code, Refusal, case::Case, refusal::spoken};
 
 /// Under a glob, callers choose the names of tools. More than this many between two reports go uncounted.
 const MAX_REPORTS: usize = 4096;
+const RECENT_CALLS: f64 = 20.0;
 
 #[derive(Default)]
 pub struct Breakers {
     standings: ArcSwap<Standings>,
     reports: Mutex<HashMap<String, Report>>,
     urgent: Notify,
+    /// For each tool, the share of about its latest [`RECENT_CALLS`] that failed.
+    error_rates: Mutex<HashMap<String, f64>>,
 }
 
 /// How a call got past its tool's breaker.
@@ -40,7 +43,20 @@ impl Breakers {
 
     /// What has been counted since this was last called, under each tool's name.
     pub fn take_reports(&self) -> Vec<(String, Report)> {
-        self.reports.lock().drain().collect()
+        let (reports, mut rates) = (Vec::from_iter(self.reports.lock().drain()), self.error_rates.lock());
+        for (tool, report) in &reports {
+            let (failures, calls) = report.calls.failures_of_all();
+            if calls > 0 && (rates.contains_key(tool) || failures > 0 && rates.len() < MAX_REPORTS) {
+                let (rate, weight) =
+                    (rates.entry(tool.clone()).or_default(), (1.0 - 1.0 / RECENT_CALLS).powf(calls as f64));
+                *rate = *rate * weight + failures as f64 / calls as f64 * (1.0 - weight);
+            }
+        }
+        reports
+    }
+
+    pub(crate) fn error_percent(&self, tool: &str) -> u32 {
+        self.error_rates.lock().get(tool).map_or(0, |rate| (rate * 100.0).round() as u32)
     }
 
     /// Waits for a report that should not wait for its batch.

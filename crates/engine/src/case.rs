@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::{
     Call, Code, Engine, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation,
-    refusal::Cause,
+    refusal::Cause, replay::Given,
 };
 
 const MAX_REASON: usize = 4096;
@@ -26,8 +26,10 @@ pub(crate) struct Case<'a> {
     is_filled: bool,
     /// It is refused even under `mode: observe`.
     pub(crate) is_halted: bool,
-    /// In a replay, the paths of the values that the record lacks. `None` for a live call.
-    pub(crate) unknown: Option<&'a [String]>,
+    /// The pattern that screening found in its arguments.
+    pub(crate) injection: Option<&'a str>,
+    /// `None` for a live call.
+    pub(crate) given: Option<Given<'a>>,
     /// A replay cannot decide it, and charges it what it can.
     pub(crate) is_presumed: bool,
 }
@@ -44,20 +46,21 @@ impl<'a> Case<'a> {
         revision: &'a Revision,
         call: &'a Call<'a>,
         max_json_depth: usize,
-        unknown: Option<&'a [String]>,
+        given: Option<Given<'a>>,
     ) -> Self {
         Self {
             id: Uuid::now_v7(),
-            at_us: crate::records::now_us(),
+            at_us: given.map_or_else(crate::records::now_us, |given| given.at_us),
             revision,
             call,
             conversation: Conversation::of(&revision.policy.name, call),
             tool: revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
-            arguments: Arguments::read(call.arguments, max_json_depth, unknown.is_none().then_some(&revision.masker)),
+            arguments: Arguments::read(call.arguments, max_json_depth, given.is_none().then_some(&revision.masker)),
             allowed_by: "",
             is_filled: false,
             is_halted: false,
-            unknown,
+            injection: None,
+            given,
             is_presumed: false,
         }
     }
@@ -85,7 +88,8 @@ impl<'a> Case<'a> {
         self.allowed_by = self.authorize(tool)?;
         tool.require_known(&self.vars(tool))
             .map_err(|fault| Refusal::unevaluable(&format!("tools.{}.params", tool.name), &fault))?;
-        self.arguments.validate(&self.revision.policy, tool, self.definition(tool), self.unknown.is_none())?;
+        self.arguments.validate(&self.revision.policy, tool, self.definition(tool), self.given.is_none())?;
+        self.screen(tool)?;
         Admission::plan(self, tool, engine.breakers.pass(self, tool)?)
     }
 
@@ -129,8 +133,14 @@ impl<'a> Case<'a> {
             tool,
             args: Some(&self.arguments.value),
             now_us: self.at_us,
-            unknown: self.unknown.unwrap_or_default(),
+            unknown: self.given.map_or(&[], |given| given.unknown),
+            risk: None,
         }
+    }
+
+    /// Whether a replay's record lacks any of the value at `path`.
+    pub(crate) fn lacks(&self, path: &str) -> bool {
+        self.given.is_some() && self.tool.is_some_and(|tool| self.vars(tool).require_known(path).is_err())
     }
 
     /// It also knows the secrets among the call's own arguments.

@@ -135,8 +135,9 @@ impl Engine {
         // A call that only met an earlier stop must not stop again what was resumed meanwhile.
         let stop = stops && refusal.rule != crate::admission::ALREADY_STOPPED;
         let op = Op::Refusal { idle_ms: conversation.idle_ms(), max_refusals: policy.conversation.max_refusals, stop };
+        let ops = vec![(conversation.key, op), crate::risk::refusal(&policy.name, conversation.key)];
         let Ok(Verdict::Applied(readings)) =
-            self.ledger.apply_stamped(&single(id, "refusal", conversation.key, op), stamp).await
+            self.ledger.apply_stamped(&Arc::new(Step { id: step_id(id, "refusal"), ops }), stamp).await
         else {
             return refusal;
         };
@@ -152,6 +153,15 @@ impl Engine {
         }
         let refusal = if stops { refusal } else { Refusal::stopped("conversation.max_refusals").because_of(cause) };
         Refusal { has_stopped: true, ..refusal }
+    }
+
+    /// Returns whether the ledger has heard.
+    pub(crate) async fn learn(&self, conversation: Key, lesson: crate::provenance::Lesson, stamp: &mut Stamp) -> bool {
+        let Some(op) = lesson.into_op() else { return true };
+        matches!(
+            self.ledger.apply_stamped(&single(Uuid::now_v7(), "learn", conversation, op), stamp).await,
+            Ok(Verdict::Applied(_))
+        )
     }
 
     /// Revives the stopped conversations that match `filter`, with fresh caps.

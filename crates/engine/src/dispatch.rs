@@ -27,6 +27,9 @@ pub trait Dispatch: Sync {
     fn keep(reply: &Self::Reply) -> KeptResult;
 
     fn replay(&self, kept: KeptResult) -> Self::Reply;
+
+    /// `reply`, with `cleaned` in place of what [`Self::keep`] gave.
+    fn replace(&self, reply: Self::Reply, cleaned: KeptResult) -> Self::Reply;
 }
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);

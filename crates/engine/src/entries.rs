@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use uuid::Uuid;
 
-use crate::{Call, Engine, Refusal, Revision, conversation::Conversation, records::now_us};
+use crate::{Call, Engine, Refusal, Revision, conversation::Conversation, provenance::Lesson, records::now_us};
 
 const MAX_MESSAGE: usize = 16 << 10;
 /// Between two takings of the counts: how many failures get records, and how many addresses get counts.
@@ -46,7 +46,12 @@ impl Engine {
     /// Takes what the user of `call`'s conversation said. The call's tool and arguments mean nothing.
     pub async fn observe(&self, revision: &Revision, call: &Call<'_>, message: &str) -> Result<(), Refusal> {
         let (caller, conversation) = (call.caller, Conversation::of(&revision.policy.name, call));
+        let mut stamp = ledger::Stamp::default();
+        if !self.learn(conversation.key, Lesson::of_message(revision, conversation.key, message), &mut stamp).await {
+            return Err(Refusal::unavailable("ledger"));
+        }
         let entry = Entry {
+            order: stamp.order,
             door: call.door.name().into(),
             tenant: caller.tenant.clone(),
             user: caller.user.clone(),

@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use api::{KeptResult, consult_request::Request};
-use ledger::{NoSlot, Slot, Stamp, Wanted};
+use ledger::{NoSlot, Slot, Wanted};
 use tokio::time::sleep;
 
 use crate::{
     Code, Declined, Door, Engine, Refusal,
-    admission::{Admission, Admitted, Stop},
+    admission::{Admission, Admitted, Heard, Stop},
     approval::{Answer, Grant, Need},
     case::Case,
     idempotency,
@@ -22,8 +22,7 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// What one call carries from one wait to the next. Dropping it frees all that it holds.
 #[derive(Default)]
 pub struct Journey<'a> {
-    /// Of the latest step that judged the call.
-    pub(crate) stamp: Stamp,
+    pub(crate) heard: Heard,
     pub(crate) share: Option<Share<'a>>,
     pub(crate) slots: Vec<Slot>,
     pub(crate) grant: Option<Grant>,
@@ -53,8 +52,8 @@ impl Engine {
         admission: Admission<'_>,
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
-        if admission.asks.is_empty() && admission.slots.is_empty() && journey.grant.is_none() {
-            match admission.apply(self, &mut journey.stamp).await {
+        if !admission.may_ask(case) && admission.slots.is_empty() && journey.grant.is_none() {
+            match admission.apply(self, case, &mut journey.heard).await {
                 Ok(admitted) => return Ok(Cleared::Go(admitted)),
                 Err(Stop::Refused(refusal)) => return Err(refusal),
                 Err(_) => {}
@@ -69,15 +68,15 @@ impl Engine {
         mut admission: Admission<'_>,
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
-        let (stop, is_unsure) = admission.foresee(self, true, &mut journey.stamp).await;
-        let (name, need) = (case.call.tool, Need::of(case, admission.tool, &admission.asks, is_unsure));
-        let is_granted = |need: &Need| journey.grant.as_ref().is_some_and(|grant| grant.binding == need.binding);
+        let stop = admission.foresee(self, case, true, &mut journey.heard).await.err();
+        let (name, need) = (case.call.tool, Need::of(case, &admission));
+        let is_granted = |need: &Need| journey.grant.as_ref().is_some_and(|grant| grant.binding == need.wait.binding);
         let is_filed = matches!(case.call.door, Door::Approval);
         let answer = match (stop, need.filter(|need| !is_granted(need))) {
             (Some(Stop::Refused(refusal)), Some(need))
                 if admission.tool.runs_on_approval && !is_filed && !case.is_observed() =>
             {
-                need.recall(self, refusal).await?
+                need.wait.recall(self, refusal).await?
             }
             (Some(Stop::Refused(refusal)), _) => return Err(refusal),
             (Some(_), _) if case.is_observed() => return Err(idempotency::already_sent(name)),
@@ -95,7 +94,7 @@ impl Engine {
                 );
                 return Err(Refusal::new(Code::ApprovalDenied, "approvals", message));
             }
-            (None, Some(need)) if case.is_observed() => return Err(need.pending()),
+            (None, Some(need)) if case.is_observed() => return Err(need.wait.pending),
             (None, Some(need)) => {
                 journey.slots.clear();
                 need.ask(self).await?
@@ -133,7 +132,7 @@ impl Engine {
                 }
             }
         }
-        let admitted = match admission.apply(self, &mut journey.stamp).await {
+        let admitted = match admission.apply(self, case, &mut journey.heard).await {
             Ok(admitted) => admitted,
             Err(Stop::Refused(refusal)) => return Err(refusal),
             Err(_) => return Ok(Cleared::Again),

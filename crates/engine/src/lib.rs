@@ -17,15 +17,19 @@ mod idempotency;
 mod journey;
 mod load;
 mod permit;
+mod provenance;
 mod records;
 mod refusal;
 pub mod replay;
+mod result;
 mod revision;
+mod risk;
+mod screening;
 mod telemetry;
 
 use std::sync::Arc;
 
-use admission::{Spent, Stop};
+use admission::{Heard, Spent, Stop};
 use alerts::Alerts;
 use api::{Decision, KeptResult, record::Event};
 use approval::Need;
@@ -188,8 +192,9 @@ impl Engine {
         journey.slots.clear();
         match result {
             Ok((reply, status)) => {
-                permit.close(status, revision, D::keep(&reply)).await;
-                Ok(Some(reply))
+                let cleaned =
+                    permit.close(status, revision, D::keep(&reply), (Some(route.definition), call.attendant)).await?;
+                Ok(Some(if let Some(cleaned) = cleaned { dispatch.replace(reply, cleaned) } else { reply }))
             }
             Err(failure) => Err(Box::pin(permit.fail(&failure, revision)).await),
         }
@@ -214,16 +219,23 @@ impl Engine {
         })
     }
 
-    /// Settles and records a call that [`Self::begin`] let through, here or at another node.
-    pub async fn finish(&self, revision: &Revision, ticket: Ticket, result: KeptResult) -> Result<(), Refusal> {
+    /// Settles and records a call that [`Self::begin`] let through, here or at another node. Returns what to show the model.
+    pub async fn finish(
+        &self,
+        revision: &Revision,
+        ticket: Ticket,
+        result: KeptResult,
+    ) -> Result<bytes::Bytes, Refusal> {
         if ticket.has_expired() {
-            let failure =
-                Failure { reach: Reach::Unknown, detail: "it was reported after its permit had expired".into() };
+            let failure = Failure { reach: Reach::Unknown, detail: permit::TOO_LATE.into() };
             return Err(Permit::new(self, ticket).fail(&failure, revision).await);
         }
         let status = if result.is_error { Status::Error } else { Status::Ok };
-        Permit::new(self, ticket).close(status, revision, result).await;
-        Ok(())
+        Ok(Permit::new(self, ticket)
+            .close(status, revision, result.clone(), (None, &()))
+            .await?
+            .unwrap_or(result)
+            .payload)
     }
 
     /// What would happen to `call` now. Spends nothing and records nothing.
@@ -231,12 +243,10 @@ impl Engine {
         let mut case = Case::open(revision, call, self.max_json_depth, None);
         let (refusal, limits) = match case.examine(self) {
             Ok(mut admission) => {
-                let refusal = match admission.foresee(self, false, &mut Stamp::default()).await {
-                    (Some(Stop::Refused(refusal)), _) => Some(refusal),
-                    (Some(_), _) => Some(idempotency::already_sent(call.tool)),
-                    (None, is_unsure) => {
-                        Need::of(&case, admission.tool, &admission.asks, is_unsure).map(|need| need.pending())
-                    }
+                let refusal = match admission.foresee(self, &case, false, &mut Heard::default()).await {
+                    Err(Stop::Refused(refusal)) => Some(refusal),
+                    Err(_) => Some(idempotency::already_sent(call.tool)),
+                    Ok(()) => Need::of(&case, &admission).map(|need| need.wait.pending),
                 };
                 (refusal, admission.limit_names())
             }
@@ -257,7 +267,7 @@ impl Engine {
         journey: &mut Journey<'e>,
         unroutable: Option<&Refusal>,
     ) -> Result<Cleared<(Permit<'e>, Option<Spent<'e>>)>, Refusal> {
-        journey.stamp = Stamp::default();
+        journey.heard = Heard::default();
         let share = journey.share.take().map_or_else(|| self.load.admit(case.conversation.key.tag), Ok);
         let has_room = share.map(|share| journey.share = Some(share)).inspect_err(|_| case.is_halted = true);
         let cleared = match has_room.and_then(|()| case.examine(self)) {
@@ -272,20 +282,23 @@ impl Engine {
             Ok(Cleared::Go(admitted)) => Ok(admitted),
             Ok(Cleared::Again) => return Ok(Cleared::Again),
             Ok(Cleared::Repeat(kept)) if kept.form.is_empty() => Err(idempotency::already_sent(case.call.tool)),
-            Ok(Cleared::Repeat(kept)) => return self.record_repeat(case, journey).map(|()| Cleared::Repeat(kept)),
+            Ok(Cleared::Repeat(kept)) => {
+                return Box::pin(self.repeat(case, journey)).await.map(|()| Cleared::Repeat(kept));
+            }
             Err(refusal) => {
                 Err(Box::pin(self.count_refusal(&case.revision.policy, &case.conversation, refusal, &mut counted))
                     .await)
             }
         };
         let observed = case.is_observed() && unroutable.is_none();
-        let alerts = match &mut admitted {
+        let mut alerts = match &mut admitted {
             Ok(admitted) => std::mem::take(&mut admitted.alerts),
             Err(refusal) => Vec::from_iter(
                 (refusal.has_stopped && !observed).then(|| format!("`{}` stopped a conversation", refusal.rule)),
             ),
         };
-        alerts.iter().for_each(|alert| self.alerts.raise(alert, case.call.caller));
+        alerts.extend(self.flag(case).await);
+        alerts.iter().for_each(|alert| self.alerts.raise(alert, case.id));
         let decision = Decision {
             observed,
             alerts,
@@ -299,19 +312,32 @@ impl Engine {
             admitted => admitted.ok(),
         };
         let (spent, settlement) = admitted.map(|admitted| (admitted.spent, admitted.settlement)).unzip();
-        let mut ticket = Ticket::new(case, settlement, journey.stamp);
+        let mut ticket = Ticket::new(case, settlement, journey.heard.stamp);
         ticket.watched = watched;
         let permit = match recorded {
             Ok(position) => Permit::issue(self, case, ticket, position).await,
             Err(error) => Err(error),
         };
         permit.map(|permit| Cleared::Go((permit, spent))).map_err(|error| {
-            self.alerts.raise(&format!("calls are refused because they cannot be recorded: {error}"), case.call.caller);
+            self.alerts.raise(&format!("calls are refused because they cannot be recorded: {error}"), case.id);
             Refusal::unavailable("audit")
         })
     }
 
-    fn record_repeat(&self, case: &mut Case, journey: &Journey) -> Result<(), Refusal> {
+    /// A result that is given again taints as it did the first time, which may have been in another conversation.
+    async fn taint_by_repeat(&self, case: &Case<'_>) -> Result<(), Refusal> {
+        let marks = if case.tool.is_some_and(|tool| tool.returns == policy::Returns::Trusted) {
+            0
+        } else {
+            ledger::Past::TAINTED
+        };
+        let has_heard =
+            self.learn(case.conversation.key, provenance::Lesson::of_marks(marks), &mut Stamp::default()).await;
+        if has_heard { Ok(()) } else { Err(Refusal::unavailable("ledger")) }
+    }
+
+    async fn repeat(&self, case: &mut Case<'_>, journey: &Journey<'_>) -> Result<(), Refusal> {
+        self.taint_by_repeat(case).await?;
         let (decision, outcome) =
             (records::decision(case, journey, None), records::outcome(case.id, case.at_us, Status::Replayed));
         self.telemetry.ended(self.telemetry.decided(case, &decision), &outcome);

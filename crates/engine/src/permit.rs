@@ -1,27 +1,32 @@
 //! Permission as a value: nothing is dispatched without a [`Permit`], and none ends without a record.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use api::{KeptResult, Outcome, record::Event};
 use breaker::Ending;
 use identity::Sealed;
-use ledger::{Digest, End, Key, Lease, Op, Slot, Stamp};
-use policy::{Effect, Sampling};
+use ledger::{Digest, End, Key, Lease, Op, Past, Slot, Stamp, Step};
+use policy::{Definition, Effect, Returns, Sampling};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    Code, Engine, Failure, Reach, Refusal, Revision,
+    Attendant, Code, Engine, Failure, Reach, Refusal, Revision,
+    approval::Review,
     breakers::Passage,
     case::Case,
-    conversation::single,
+    conversation::{single, step_id},
     idempotency::{Claim, SLACK_MS},
+    provenance::{Lesson, Voucher},
     records::{self, now_us},
+    result::{Cleaned, Verdict},
     telemetry::Watched,
 };
 
 /// For a tool that only `mode: observe` lets through.
 const UNLISTED_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(crate) const TOO_LATE: &str = "it was reported after its permit had expired";
 
 /// How a call ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +77,6 @@ impl Status {
 /// What the ledger must be told when a call ends.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Settlement {
-    pub(crate) conversation: Key,
     pub(crate) tool: Digest,
     pub(crate) facts: Vec<Digest>,
     /// A success has a run of failures to end.
@@ -89,7 +93,15 @@ pub(crate) struct Settlement {
 pub struct Ticket {
     pub id: Uuid,
     pub expires_ms: u64,
+    /// Of the policy.
+    pub version: u64,
     pub(crate) tool: String,
+    pub(crate) conversation: Key,
+    pub(crate) returns: Returns,
+    pub(crate) voucher: Option<Voucher>,
+    pub(crate) review: Option<Box<Review>>,
+    /// To tell the ledger with its result.
+    pub(crate) marks: u8,
     pub(crate) writes: bool,
     pub(crate) timeout_ms: u64,
     began_us: i64,
@@ -99,7 +111,7 @@ pub struct Ticket {
     ledger_lead: i64,
     pub(crate) sampling: Sampling,
     /// To mask in the result.
-    secrets: Vec<String>,
+    pub(crate) secrets: Vec<String>,
     pub(crate) watched: Option<Watched>,
 }
 
@@ -110,7 +122,15 @@ impl Sealed for Ticket {
 impl Ticket {
     pub(crate) fn new(case: &Case, settlement: Option<Settlement>, stamp: Stamp) -> Self {
         let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
+        let returns = case.tool.map_or(Returns::Untrusted, |tool| tool.returns);
         Self {
+            version: case.revision.version,
+            conversation: case.conversation.key,
+            returns,
+            voucher: Voucher::of(case),
+            review: Review::of(case),
+            // An admission would have done that.
+            marks: if settlement.is_none() && returns != Returns::Trusted { Past::TAINTED } else { 0 },
             id: case.id,
             expires_ms: 0,
             tool: case.call.tool.into(),
@@ -213,36 +233,59 @@ impl<'a> Permit<'a> {
         Ok(Ticket { leases, ..self.ticket.clone() })
     }
 
-    /// The tool answered.
-    pub(crate) async fn close(self, status: Status, revision: &Revision, result: KeptResult) {
-        let mut outcome = self.ending(status);
-        let is_kept = self.ticket.sampling.keeps(result.is_error, outcome.duration_us);
-        records::add_result(
-            &mut outcome,
-            &result,
-            is_kept.then(|| revision.masker.and(&self.ticket.secrets)).as_deref(),
-        );
+    /// The tool answered. Returns what to hand back, where that is not `result`.
+    pub(crate) async fn close(
+        mut self,
+        status: Status,
+        revision: &Revision,
+        result: KeptResult,
+        (definition, attendant): (Option<&Definition>, &dyn Attendant),
+    ) -> Result<Option<KeptResult>, Refusal> {
+        let (engine, mut outcome) = (self.engine, self.ending(status));
+        let Cleaned { result: cleaned, lesson, verdict } =
+            self.ticket.clean(revision, definition, status, &result, &mut outcome);
+        outcome.alerts.iter().for_each(|alert| engine.alerts.raise(alert, self.ticket.id));
         let claim = self.ticket.claim().filter(|_| status != Status::Incomplete);
-        let end = claim.map_or(End::Released, |claim| claim.done(&revision.keys, result));
-        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, outcome).await;
+        let end = claim.map_or(End::Released, |claim| match verdict {
+            Verdict::Pass => claim.done(&revision.keys, cleaned.clone().unwrap_or(result)),
+            _ => claim.done(&revision.keys, KeptResult::default()),
+        });
+        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, outcome, lesson)
+            .await;
+        let handed = match (verdict, self.ticket.review.take()) {
+            (Verdict::Refuse(refusal), _) => Err(refusal),
+            (Verdict::Review(findings, marked), Some(review)) => {
+                Box::pin(review.ask(engine, revision, &findings, attendant)).await.map(|()| marked)
+            }
+            _ => Ok(cleaned),
+        };
+        handed.inspect_err(|refusal| {
+            self.outcome.iter_mut().for_each(|outcome| outcome.code = refusal.code.name().into())
+        })
     }
 
     /// It did not. Returns what to tell the caller.
-    pub(crate) async fn fail(self, failure: &Failure, revision: &Revision) -> Refusal {
+    pub(crate) async fn fail(mut self, failure: &Failure, revision: &Revision) -> Refusal {
         let (status, refusal) = failure.explain(&self.ticket.tool, self.ticket.writes);
         let detail = revision.masker.and(&self.ticket.secrets).excerpt(&failure.detail, 2000).0.into_owned();
         let outcome = Outcome { detail, code: refusal.code.name().into(), ..self.ending(status) };
-        if let Some(Settlement { conversation, write: Some(write), .. }) = self.ticket.settlement
+        if let Some(Settlement { write: Some(write), .. }) = self.ticket.settlement
             && failure.reach == Reach::Unknown
         {
             // Under no tool's name, since it must end no run of failures.
             let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
-            self.engine.ledger.note(single(self.ticket.id, "unknown", conversation, op)).await;
+            self.engine.ledger.note(single(self.ticket.id, "unknown", self.ticket.conversation, op)).await;
         }
         // An upstream that turns a request away is still up, so that counts as the tool's own error would.
         let ending = if failure.reach == Reach::Rejected { Ending::Error } else { Ending::Fault };
-        self.settle(status, ending, if status == Status::Unknown { End::Unknown } else { End::Released }, outcome)
-            .await;
+        self.settle(
+            status,
+            ending,
+            if status == Status::Unknown { End::Unknown } else { End::Released },
+            outcome,
+            Lesson::default(),
+        )
+        .await;
         refusal
     }
 
@@ -252,28 +295,39 @@ impl<'a> Permit<'a> {
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
-    async fn settle(mut self, status: Status, ending: Ending, end: End, outcome: Outcome) {
+    async fn settle(&mut self, status: Status, ending: Ending, end: End, outcome: Outcome, mut lesson: Lesson) {
         self.outcome = Some(outcome);
         self.free_slots();
         if let Some(claim) = self.ticket.claim() {
             Box::pin(claim.conclude(self.engine, end)).await;
         }
-        let Some(Settlement { conversation, tool, facts, was_failing, max_failures, passage, .. }) =
-            self.ticket.settlement.take()
-        else {
+        // A tool inside the agent has had its say, even if it is reported too late.
+        let is_silent = matches!(status, Status::Failed | Status::Unknown)
+            && self.outcome.as_ref().is_some_and(|it| it.detail != TOO_LATE);
+        let untaint = (is_silent && self.ticket.settlement.is_some() && self.ticket.returns != Returns::Trusted)
+            .then_some(Op::Untaint {});
+        let counted = self.ticket.settlement.take().and_then(
+            |Settlement { tool, facts, was_failing, max_failures, passage, .. }| {
+                self.engine.breakers.count(&self.ticket.tool, passage, ending);
+                let cool_down_ms = passage.settings.cool_down_ms;
+                match status {
+                    Status::Ok if was_failing || !facts.is_empty() => Some(Op::Success { tool, facts }),
+                    Status::Error | Status::Failed | Status::Unknown => {
+                        Some(Op::Failure { tool, max_failures: max_failures?, cool_down_ms })
+                    }
+                    _ => None,
+                }
+            },
+        );
+        lesson.marks |= self.ticket.marks;
+        let ops = Vec::from_iter(
+            counted.into_iter().chain(untaint).chain(lesson.into_op()).map(|op| (self.ticket.conversation, op)),
+        );
+        if ops.is_empty() {
             return;
-        };
-        self.engine.breakers.count(&self.ticket.tool, passage, ending);
-        let cool_down_ms = passage.settings.cool_down_ms;
-        let op = match (status, max_failures) {
-            (Status::Ok, _) if was_failing || !facts.is_empty() => Op::Success { tool, facts },
-            (Status::Error | Status::Failed | Status::Unknown, Some(max_failures)) => {
-                Op::Failure { tool, max_failures, cool_down_ms }
-            }
-            _ => return,
-        };
-        // Awaited, so that the caller's next call sees it. If it is lost, a `requires` asks for the call again.
-        let (step, mut stamp) = (single(self.ticket.id, "settle", conversation, op), Stamp::default());
+        }
+        // Awaited, so that the caller's next call sees it. If it is lost, a later call is refused or asked about.
+        let (step, mut stamp) = (Arc::new(Step { id: step_id(self.ticket.id, "settle"), ops }), Stamp::default());
         if let (Ok(_), Some(outcome)) =
             (Box::pin(self.engine.ledger.apply_stamped(&step, &mut stamp)).await, &mut self.outcome)
         {

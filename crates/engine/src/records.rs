@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, io, pin::Pin};
 
-use api::{Decision, KeptResult, Outcome, record::Event};
+use api::{Decision, Outcome, record::Event};
 use content::{
     Masker,
     json::{self, Object},
@@ -87,8 +87,11 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         message: refusal.map(|refusal| masker.text(&refusal.message).into_owned()).unwrap_or_default(),
         circumstantial: refusal.is_some_and(|refusal| refusal.cause != Cause::Policy),
         approval_id: approval_id.cloned().unwrap_or_default(),
-        ledger_ms: journey.stamp.ms,
-        order: journey.stamp.order,
+        ledger_ms: journey.heard.stamp.ms,
+        order: journey.heard.stamp.order,
+        tainted: journey.heard.is_tainted,
+        vouched: journey.heard.vouched.clone(),
+        error_percent: journey.heard.error_percent,
         ..Decision::default()
     }
 }
@@ -104,16 +107,9 @@ pub(crate) fn outcome(call: Uuid, began_us: i64, status: Status) -> Outcome {
     }
 }
 
-/// Adds the size of `result` to `outcome`, and with a `masker` its text too.
-pub(crate) fn add_result(outcome: &mut Outcome, result: &KeptResult, masker: Option<&Masker>) {
-    (outcome.result_bytes, outcome.result_tokens) =
-        (result.payload.len() as u64, content::tokens::estimate(&result.payload));
-    if let Some(masker) = masker {
-        let text = String::from_utf8_lossy(result.payload.get(..2 * MAX_RESULT).unwrap_or(&result.payload));
-        let (masked, is_whole) = masker.excerpt(&text, MAX_RESULT);
-        (outcome.result, outcome.result_form) =
-            (masked.into_owned(), if is_whole { result.form.clone() } else { "cut".into() });
-    }
+pub(crate) fn add_result(outcome: &mut Outcome, text: &str, form: &str, masker: &Masker) {
+    let (masked, is_whole) = masker.excerpt(content::head(text, 2 * MAX_RESULT), MAX_RESULT);
+    (outcome.result, outcome.result_form) = (masked.into_owned(), if is_whole { form } else { "cut" }.into());
 }
 
 fn identity(caller: &Caller, revision: &Revision) -> (String, Vec<(String, String)>) {

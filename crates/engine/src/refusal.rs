@@ -33,6 +33,7 @@ pub(crate) enum Cause {
 pub enum Code {
     NotAllowed,
     InvalidArguments,
+    BlockedContent,
     RateLimited,
     QuotaExceeded,
     LoopDetected,
@@ -49,9 +50,10 @@ pub enum Code {
 }
 
 impl Code {
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::NotAllowed,
         Self::InvalidArguments,
+        Self::BlockedContent,
         Self::RateLimited,
         Self::QuotaExceeded,
         Self::LoopDetected,
@@ -71,6 +73,7 @@ impl Code {
         match self {
             Self::NotAllowed => "not_allowed",
             Self::InvalidArguments => "invalid_arguments",
+            Self::BlockedContent => "blocked_content",
             Self::RateLimited => "rate_limited",
             Self::QuotaExceeded => "quota_exceeded",
             Self::LoopDetected => "loop_detected",

@@ -54,7 +54,16 @@ impl Revision {
             }
             let is_shown = |&(name, tool): &(&str, &Tool)| {
                 observing
-                    || self.policy.may_show(&Vars { caller, client, name, tool, args: None, now_us: 0, unknown: &[] })
+                    || self.policy.may_show(&Vars {
+                        caller,
+                        client,
+                        name,
+                        tool,
+                        args: None,
+                        now_us: 0,
+                        unknown: &[],
+                        risk: None,
+                    })
             };
             shown.extend(
                 names.filter(is_shown).filter_map(|(name, tool)| tool.present(name, definition, !observing).ok()),

@@ -42,6 +42,11 @@ impl Live {
         }
     }
 
+    /// The canary if that has `version`, or else this.
+    pub fn at(&self, version: u64) -> &Self {
+        self.versions().find(|live| live.revision.version == version).unwrap_or(self)
+    }
+
     /// This, and any canary.
     pub(crate) fn versions(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(self.canary.as_deref())

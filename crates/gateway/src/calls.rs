@@ -8,7 +8,6 @@ use content::json::{self, Object};
 use engine::{Begun, Call, Code, Declined, Dispatch, Door, FiledCall, Journey, Refusal};
 use http::HeaderMap;
 use identity::{STATEMENT_SECONDS, unix_seconds};
-use serde_json::{json, value::RawValue};
 use upstream::mcp::{Reply, Request, ToolCall};
 
 use crate::{Gateway, Live};
@@ -125,13 +124,11 @@ impl Gateway {
             Client { headers: &HeaderMap::new(), ..client },
         );
         let reply = self.travel(&live, &Call { tool, ..*call }, client, &mut Journey::default()).await.ok()?;
-        let mut result = Object::parse(str::from_utf8(&reply.payload).ok()?).ok().filter(|_| !reply.is_error)?;
-        let note = json!({"type": "text", "text": format!("`{}` is unavailable; this is the answer of `{tool}` in its place.", call.tool)}).to_string();
-        let content: Vec<&RawValue> = serde_json::from_str(result.borrow("content")?).ok()?;
-        let content: Vec<_> = std::iter::once(note.as_str()).chain(content.into_iter().map(RawValue::get)).collect();
+        let note = format!("`{}` is unavailable; this is the answer of `{tool}` in its place.", call.tool);
+        let noted = content::with_note(str::from_utf8(&reply.payload).ok().filter(|_| !reply.is_error)?, &note)?;
+        let mut result = Object::parse(&noted).ok()?;
         let mut meta = Object::parse(result.borrow("_meta").unwrap_or("{}")).unwrap_or_default();
         meta.set("pawlgate/fallback", json::quote(tool));
-        result.set("content", format!("[{}]", content.join(",")));
         result.set("_meta", meta.text());
         let kept = KeptResult { payload: result.text().into_owned().into(), is_error: false, form: "result".into() };
         Some(client.dispatch(&live).replay(kept))

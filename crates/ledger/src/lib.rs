@@ -10,12 +10,14 @@ mod local;
 mod redis;
 mod slots;
 mod step;
+mod words;
 
 use std::{io, path::Path, sync::Arc};
 
 pub use digest::{Digest, Digester, Key};
 pub use slots::{Lease, NoSlot, Slot, Wanted};
 pub use step::*;
+pub use words::{Word, Words};
 
 use crate::{local::Local, redis::Redis, slots::Inbox};
 
@@ -75,7 +77,7 @@ impl Ledger {
         self.apply_stamped(step, &mut Stamp::default()).await
     }
 
-    /// What [`Self::apply`] would answer now.
+    /// What [`Self::apply`] would answer now. Only counters and turns have readings, and those are from before the step.
     pub async fn peek(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
         self.peek_stamped(step, &mut Stamp::default()).await
     }

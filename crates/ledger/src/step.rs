@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use crate::{Digest, Key};
+use crate::{Digest, Key, Words};
 
 /// The largest amount or maximum: Lua's numbers are exact up to here.
 pub const MAX_AMOUNT: u64 = (1 << 53) - 1;
@@ -14,10 +14,13 @@ pub const MAX_TOOLS: usize = 1024;
 /// A conversation's facts; past this the oldest is forgotten.
 pub const MAX_FACTS: usize = 16_384;
 
+/// The words of a conversation's results, and those of its user. Past this the oldest are forgotten.
+pub const MAX_WORDS: [usize; 2] = [32_768, 8192];
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
     pub id: Digest,
-    /// Each key at most once. Of several refusals, the first is reported.
+    /// Of those that can refuse, no two have one key. Of several refusals, the first is reported.
     pub ops: Vec<(Key, Op)>,
 }
 
@@ -28,7 +31,7 @@ pub enum Op {
     /// Takes one token from a bucket of `burst` that gains `per_ms`. If there is none it refuses, or
     /// when `soft` takes nothing and reads 1.
     Rate { per_ms: f64, burst: u64, soft: bool },
-    /// Admits a call to a conversation. Reads the tool's failures in a row.
+    /// Admits a call to a conversation. Reads a [`Past`].
     Turn(Turn),
     /// Counts a refusal, and stops the conversation past `max_refusals` or if `stop`.
     /// Reads a [`Standing`].
@@ -52,6 +55,10 @@ pub enum Op {
     Hold { holder: String, lease_ms: u64 },
     /// Gives up a slot or a place in the queue, and hands free slots on.
     Leave { holder: String, max: u64 },
+    /// Adds to a conversation's [`Past::marks`], and to the words that vouch in it.
+    Learn { marks: u8, words: Words, by_user: bool },
+    /// Takes back the taint of a [`Turn`] that brought no result.
+    Untaint {},
 }
 
 impl Op {
@@ -95,8 +102,65 @@ pub struct Turn {
     /// Facts that an earlier [`Op::Success`] must have kept.
     pub requires: Vec<Digest>,
     /// A fact that refuses the call as [`Reason::Unknown`].
-    #[serde(default)]
     pub unless: Option<Digest>,
+    /// Its result will taint the conversation.
+    pub taints: bool,
+    pub is_sensitive: bool,
+    pub scrutiny: Option<Scrutiny>,
+}
+
+/// What is asked of a call's values, if its conversation is tainted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Scrutiny {
+    pub gate: Gate,
+    /// For each value: whether only the user's words count, and the forms of which one must be among the words.
+    pub values: Vec<(bool, Vec<String>)>,
+}
+
+/// When a call in a tainted conversation is refused as [`Reason::Doubt`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Gate {
+    Never,
+    IfUnvouched,
+    Always,
+}
+
+/// What a conversation was like before a [`Turn`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Past {
+    /// Of the tool, in a row.
+    pub failures: u8,
+    /// The ledger gives meaning to [`Self::TAINTED`] and [`Self::FORGOT`] alone.
+    pub marks: u8,
+    pub sensitive_calls: u8,
+    /// A bit for each value of the [`Scrutiny`] that is not vouched for.
+    pub unvouched: u32,
+}
+
+impl Past {
+    pub const TAINTED: u8 = 1;
+    /// Words had to make room for others.
+    pub const FORGOT: u8 = 2;
+    /// The values from this one on share a bit.
+    pub const LAST_BIT: usize = 27;
+
+    pub fn has(self, mark: u8) -> bool {
+        self.marks & mark != 0
+    }
+}
+
+impl From<u64> for Past {
+    fn from(reading: u64) -> Self {
+        let [failures, marks, sensitive_calls, ..] = reading.to_le_bytes();
+        Self { failures, marks, sensitive_calls, unvouched: (reading >> 24) as u32 }
+    }
+}
+
+impl From<Past> for u64 {
+    fn from(past: Past) -> Self {
+        Self::from(past.unvouched) << 24
+            | Self::from_le_bytes([past.failures, past.marks, past.sensitive_calls, 0, 0, 0, 0, 0])
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -176,6 +240,8 @@ pub enum Reason {
     Running,
     Done,
     Unknown,
+    /// See [`Gate`].
+    Doubt,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -47,6 +47,8 @@ pub(crate) struct Line {
     approval_id: Option<String>,
     #[serde(default)]
     alerts: Vec<String>,
+    #[serde(default)]
+    tainted: bool,
     outcome: Option<Ended>,
     mode: String,
     policy: String,
@@ -68,6 +70,8 @@ struct Ended {
     result_form: Option<String>,
     result_bytes: u64,
     result_tokens: u64,
+    returns: Option<String>,
+    cleaning: Vec<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -82,6 +86,10 @@ struct ForReplay {
     idempotency_key: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     hidden: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    vouched: BTreeMap<String, i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_percent: Option<u32>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -136,6 +144,8 @@ impl Line {
             circumstantial: it.circumstantial,
             idempotency_key: it.idempotency_key.clone(),
             hidden: it.hidden.clone(),
+            vouched: it.vouched.clone(),
+            error_percent: it.error_percent,
         };
         let ended = |it: Outcome| Ended {
             status: it.status,
@@ -150,6 +160,8 @@ impl Line {
             result_form: some(it.result_form),
             result_bytes: it.result_bytes,
             result_tokens: it.result_tokens,
+            returns: some(it.returns),
+            cleaning: it.cleaning,
         };
         Some(Self {
             id: id(&it.call_id),
@@ -175,7 +187,8 @@ impl Line {
             message: some(it.message),
             approval_id: some(it.approval_id),
             repeats: (it.repeats > 0).then_some(it.repeats),
-            alerts: it.alerts,
+            alerts: it.alerts.into_iter().chain(outcome.iter().flat_map(|outcome| outcome.alerts.clone())).collect(),
+            tainted: it.tainted,
             outcome: outcome.map(ended),
             mode: if it.observed { "observe" } else { "enforce" }.into(),
             policy: it.policy,
@@ -194,8 +207,17 @@ impl Line {
                 .map_err(|_| anyhow::anyhow!("`{text:.100}` is not a time"))
         };
         let text = |raw: Option<Box<RawValue>>| raw.map(|raw| Box::<str>::from(raw).into_string()).unwrap_or_default();
-        let ForReplay { ledger_ms, order, counted_order, ended_order, circumstantial, idempotency_key, hidden } =
-            self.replay;
+        let ForReplay {
+            ledger_ms,
+            order,
+            counted_order,
+            ended_order,
+            circumstantial,
+            idempotency_key,
+            hidden,
+            vouched,
+            error_percent,
+        } = self.replay;
         let decision = Decision {
             call_id: self.id.as_bytes().to_vec().into(),
             at_us: time(&self.time)?,
@@ -223,6 +245,8 @@ impl Line {
             circumstantial,
             idempotency_key,
             hidden,
+            vouched,
+            error_percent,
             ..Decision::default()
         };
         let outcome = self.outcome.map(|it| {
@@ -232,6 +256,9 @@ impl Line {
                 status: it.status,
                 code: it.code.unwrap_or_default(),
                 order: ended_order,
+                detail: it.detail.unwrap_or_default(),
+                returns: it.returns.unwrap_or_default(),
+                cleaning: it.cleaning,
                 result,
                 result_form,
                 ..Outcome::default()

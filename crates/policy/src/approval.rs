@@ -12,6 +12,12 @@ pub struct Ask {
     pub(crate) selector: Selector,
 }
 
+impl Ask {
+    pub fn reads_risk(&self) -> bool {
+        self.selector.when.as_ref().is_some_and(|when| when.uses.risk)
+    }
+}
+
 pub struct Approvals {
     pub expire: Duration,
     pub hold: Duration,

@@ -29,6 +29,8 @@ pub struct Definition {
     schema: Value,
     /// Built at the first call: most tools of a large server never get one.
     validator: OnceLock<Result<Validator, String>>,
+    output_schema: Option<Box<RawValue>>,
+    output_validator: OnceLock<Option<Validator>>,
 }
 
 impl Listing {
@@ -38,10 +40,12 @@ impl Listing {
             name: String,
             #[serde(rename = "inputSchema")]
             schema: Option<Value>,
+            #[serde(rename = "outputSchema")]
+            output_schema: Option<Box<RawValue>>,
         }
         let mut tools = IndexMap::default();
         for tool in serde_json::from_str::<Vec<&RawValue>>(&json)? {
-            let Fields { name, schema } = serde_json::from_str(tool.get())?;
+            let Fields { name, schema, output_schema } = serde_json::from_str(tool.get())?;
             let (schema, mut mirrored) = (schema.unwrap_or(Value::Bool(true)), Vec::new());
             find_mirrored(&schema, "", &mut mirrored);
             let definition = Definition {
@@ -50,6 +54,8 @@ impl Listing {
                 mirrored,
                 schema,
                 validator: OnceLock::new(),
+                output_schema,
+                output_validator: OnceLock::new(),
             };
             tools.entry(name).or_insert(definition);
         }
@@ -74,6 +80,21 @@ impl Definition {
 
     pub fn declares(&self, argument: &str) -> bool {
         self.schema.get("properties").is_some_and(|properties| properties.get(argument).is_some())
+    }
+
+    /// Whether clients are shown an `outputSchema`, to which they will hold its results.
+    pub fn promises_output(&self, content: &crate::Content) -> bool {
+        self.output_schema.as_ref().is_some_and(|schema| !content.may_break(schema.get()))
+    }
+
+    /// Whether JSON text meets its `outputSchema`, as the strictest client reads that.
+    pub fn fits_output(&self, json: &str) -> bool {
+        let build = || {
+            let schema: Value = serde_json::from_str(self.output_schema.as_ref()?.get()).ok()?;
+            jsonschema::options().should_validate_formats(true).build(&schema).ok()
+        };
+        let fits = |validator: &Validator| serde_json::from_str(json).is_ok_and(|value| validator.is_valid(&value));
+        self.output_validator.get_or_init(build).as_ref().is_none_or(fits)
     }
 
     /// Checks arguments against the tool's own schema. The outer error is a fault of the schema.

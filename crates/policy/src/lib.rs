@@ -21,7 +21,9 @@ mod template;
 #[cfg(test)]
 mod tests;
 mod tool;
+mod trust;
 mod vars;
+mod warnings;
 
 use std::sync::Arc;
 
@@ -29,7 +31,7 @@ pub use approval::{Approvals, Ask, Webhook};
 pub use audit::{Audit, Sampling};
 pub use catalog::{Catalog, Definition, Listing};
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use document::{Effect, Format, Mode, OnExceed, Period, Results, Returns, Scope};
+pub use document::{Effect, Format, Mode, OnExceed, OnInjection, Period, Provenance, Results, Returns, Scope};
 use foldhash::HashMap;
 pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
@@ -39,6 +41,7 @@ use rule::Rule;
 pub use secret::{NamePart, SecretText};
 use tool::Tools;
 pub use tool::{Requirement, Tool};
+pub use trust::{Content, KnownTargets, Risk, Target};
 pub use vars::{Fault, Vars};
 
 /// The name of a policy that gives none.
@@ -54,6 +57,11 @@ pub struct Policy {
     pub conversation: Conversation,
     pub approvals: Approvals,
     pub audit: Audit,
+    /// For a tool that is not listed.
+    pub content: Content,
+    pub known_targets: KnownTargets,
+    /// Whether any call can be in doubt. If not, nobody needs to know what vouches.
+    pub checks_provenance: bool,
     tools: Tools,
     asks: Vec<Ask>,
     rules: Vec<Rule>,
@@ -116,14 +124,19 @@ impl Policy {
     }
 
     /// What makes an allowed call wait for a person. One that cannot be evaluated refuses it.
+    /// Those that read `risk` count only if `vars` has it.
     pub fn asks(&self, vars: &Vars) -> Result<Vec<&Ask>, (&str, Fault)> {
         let (resource, mut asks) = (std::cell::OnceCell::new(), Vec::new());
-        for ask in self.asks_of(vars.tool) {
+        for ask in self.asks_of(vars.tool).filter(|ask| vars.risk.is_some() || !ask.reads_risk()) {
             if ask.selector.matches(vars, &resource).map_err(|fault| (ask.name.as_str(), fault))? {
                 asks.push(ask);
             }
         }
         Ok(asks)
+    }
+
+    pub fn weighs_risk(&self, tool: &Tool) -> bool {
+        self.asks_of(tool).any(Ask::reads_risk)
     }
 
     /// Whether some arguments could be allowed. `vars` holds none.
@@ -164,7 +177,10 @@ impl Policy {
         let named = named
             .chain(tool.requires.iter().flat_map(|requirement| &requirement.same))
             .chain(tool.set_args.iter().map(|(name, _)| name));
-        named.map(String::as_str).chain(tool.resource.iter().flat_map(|resource| resource.template.arguments()))
+        named
+            .map(String::as_str)
+            .chain(tool.targets.iter().map(Target::argument))
+            .chain(tool.resource.iter().flat_map(|resource| resource.template.arguments()))
     }
 
     /// How many rules and limits there are.

@@ -57,6 +57,7 @@ impl Template {
             return Ok(match vars.find(path).ok_or_else(|| missing(path))? {
                 Found::Text(text) => text.into(),
                 Found::Texts(texts) => texts.into(),
+                Found::Flag(flag) => flag.into(),
                 Found::Count(count) => count.into(),
                 Found::Json(value) => value.clone(),
             });

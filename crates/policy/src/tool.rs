@@ -6,7 +6,7 @@ use jsonschema::Validator;
 use serde_json::{Map, Value};
 
 use crate::{
-    Definition, Effect, Returns, glob,
+    Content, Definition, Effect, Provenance, Returns, Target, glob,
     resource::Resource,
     template::ValueTemplate,
     vars::{Fault, Vars},
@@ -18,6 +18,14 @@ pub struct Tool {
     pub name: String,
     pub effect: Effect,
     pub returns: Returns,
+    pub targets: Vec<Target>,
+    pub provenance: Provenance,
+    pub is_sensitive: bool,
+    pub content: Content,
+    /// The arguments that `set_args` fills with nothing of the model's.
+    pub fixed_args: Vec<String>,
+    pub(crate) description: Option<String>,
+    pub(crate) place: crate::located::Place,
     pub upstream: Option<String>,
     pub timeout: Duration,
     pub breaker: breaker::Settings,
@@ -61,6 +69,11 @@ impl Tool {
     /// The arguments that `set_args` gives this call.
     pub fn set_args(&self, vars: &Vars) -> impl Iterator<Item = Result<(&str, Value), Fault>> {
         self.set_args.iter().map(|(name, template)| Ok((name.as_str(), template.value(vars)?)))
+    }
+
+    /// Whether its calls can be in doubt.
+    pub fn is_scrutinised(&self) -> bool {
+        self.effect != Effect::Read && self.provenance != Provenance::Off
     }
 
     pub fn allow_params(&self) -> Option<&[String]> {
@@ -108,6 +121,10 @@ impl Tool {
         }
         if tool.get("inputSchema").is_some() {
             tool.set("inputSchema", schema.text());
+        }
+        if narrow {
+            self.description.iter().for_each(|text| tool.set("description", content::json::quote(text)));
+            tool.retain(|key| key != "outputSchema" || definition.promises_output(&self.content));
         }
         if name != definition.name {
             tool.set("name", content::json::quote(name));

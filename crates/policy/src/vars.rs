@@ -3,7 +3,7 @@
 use identity::Caller;
 use serde_json::Value;
 
-use crate::{Tool, diagnostic::unknown};
+use crate::{Risk, Tool, diagnostic::unknown};
 
 #[derive(Clone, Copy)]
 pub struct Vars<'a> {
@@ -19,6 +19,8 @@ pub struct Vars<'a> {
     pub now_us: i64,
     /// In a replay, the paths of the values that the record lacks, such as `args.password`.
     pub unknown: &'a [String],
+    /// Once the ledger has been asked.
+    pub risk: Option<&'a Risk>,
 }
 
 /// Why a condition, template or amount has no value for this call.
@@ -32,8 +34,10 @@ pub struct Fault {
     pub is_unknown: bool,
 }
 
+pub(crate) const ONLY_FOR_APPROVAL: &str = "`risk` is known only to conditions that ask for approval";
 pub(crate) const CALLER_FIELDS: [&str; 8] =
     ["user", "tenant", "agent", "client", "roles", "scopes", "delegation_depth", "claims"];
+pub(crate) const RISK_FIELDS: [&str; 2] = ["score", "tainted"];
 pub(crate) const TOOL_FIELDS: [&str; 3] = ["name", "effect", "upstream"];
 
 #[derive(Clone, Copy)]
@@ -41,6 +45,7 @@ pub(crate) enum Found<'a> {
     Text(&'a str),
     Texts(&'a [String]),
     Count(u32),
+    Flag(bool),
     Json(&'a Value),
 }
 
@@ -81,6 +86,8 @@ impl<'a> Vars<'a> {
             ("caller", "scopes") => Found::Texts(&self.caller.scopes),
             ("caller", "delegation_depth") => Found::Count(self.caller.delegation_depth),
             ("caller", "claims") => Found::Json(&self.caller.claims),
+            ("risk", "score") => Found::Count(self.risk?.score()),
+            ("risk", "tainted") => Found::Flag(self.risk?.is_tainted),
             ("tool", "name") => Found::Text(self.name),
             ("tool", "effect") => Found::Text(self.tool.effect.name()),
             ("tool", "upstream") => Found::Text(self.tool.upstream.as_deref().unwrap_or_default()),
@@ -98,6 +105,7 @@ pub(crate) fn check_path(keys: &[&str]) -> Result<(), String> {
         ["tool", field, ..] if !TOOL_FIELDS.contains(field) => Err(unknown("field of `tool`", field, TOOL_FIELDS)),
         ["caller", "claims", ..] | ["args", ..] | ["now"] | ["caller" | "tool"] | ["caller" | "tool", _] | [] => Ok(()),
         [root @ ("caller" | "tool"), field, ..] => Err(format!("`{root}.{field}` has no fields")),
+        ["risk", ..] => Err(ONLY_FOR_APPROVAL.into()),
         ["now", ..] => Err("`now` has no fields; use a method such as `now.getHours()`".into()),
         [root, ..] => Err(unknown("variable", root, ["caller", "tool", "args", "now"])),
     }

@@ -42,6 +42,7 @@ struct Shared {
     calls: Mutex<Vec<Received>>,
     sessions: Mutex<HashSet<String>>,
     released: watch::Sender<bool>,
+    told: Mutex<Value>,
 }
 
 impl Upstream {
@@ -72,15 +73,28 @@ impl Upstream {
         format!("upstreams:\n  shop:\n    mcp: http://127.0.0.1:{}/mcp\n{rest}", self.port)
     }
 
-    /// Lists every tool as a write and allows it, then goes on with `rest`.
+    /// Lists every tool as a trusted write and allows it, then goes on with `rest`.
     pub(crate) fn open_policy(&self, rest: &str) -> String {
         self.policy(&format!(
-            "tools:\n  '*': {{upstream: shop, effect: write, timeout: 60s}}\nrules:\n  - allow: {{}}\n{rest}"
+            "tools:\n  '*': {{upstream: shop, effect: write, returns: trusted, timeout: 60s}}\nrules:\n  - allow: {{}}\n{rest}"
         ))
     }
 
     pub(crate) fn set_tools(&self, tools: Vec<Value>) {
         *self.shared.tools.lock() = tools;
+    }
+
+    /// Has `agent` call `tool`, which answers with `result`: a whole one, or its text.
+    pub(crate) async fn tell(
+        &self,
+        agent: &super::Agent,
+        tool: &str,
+        result: impl Into<Value>,
+    ) -> super::agent::Answer {
+        let result = result.into();
+        *self.shared.told.lock() =
+            if result.is_string() { json!({"content": [{"type": "text", "text": result}]}) } else { result };
+        agent.call(tool, json!({"act": "tell", "query": "Asked@For.it", "n": format!("n{}", fastrand::u32(..))})).await
     }
 
     pub(crate) fn calls(&self) -> Vec<Received> {
@@ -118,6 +132,7 @@ impl Upstream {
             "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
             "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),
+            "tell" => self.respond(self.result(id, self.shared.told.lock().clone())),
             "say" => self.respond(self.result(id, arguments["result"].clone())),
             "huge" => {
                 self.respond(self.result(id, json!({"content": [{"type": "text", "text": "x".repeat(1 << 20)}]})))

@@ -14,6 +14,13 @@ pub struct Redis {
 }
 
 impl Redis {
+    /// Every key, and every value that is a string.
+    pub fn everything(&self) -> anyhow::Result<String> {
+        let script = "local all = redis.call('KEYS', '*') return {all, redis.call('MGET', unpack(all))}";
+        let output = std::process::Command::new("redis-cli").args(["-u", &self.url, "EVAL", script, "0"]).output()?;
+        Ok(String::from_utf8_lossy(&output.stdout).into())
+    }
+
     /// `settings` are `redis-server`'s own flags.
     pub fn start(settings: &[&str]) -> Result<Self> {
         let (folder, port) = (tempfile::Builder::new().prefix("pawlgate-redis-").tempdir()?, free_port());

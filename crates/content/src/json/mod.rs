@@ -5,11 +5,13 @@
 
 mod object;
 mod strict;
+mod walk;
 
 use std::borrow::Cow;
 
 pub use object::Object;
 pub use strict::{depth, parse};
+pub use walk::{Scalar, walk};
 
 /// The text of a JSON string, or `None` for any other value.
 pub fn string(json: &str) -> Option<Cow<'_, str>> {
@@ -29,4 +31,9 @@ pub fn fold_case(key: &str) -> Cow<'_, str> {
     } else {
         Cow::Owned(key.to_uppercase().to_lowercase())
     }
+}
+
+/// Whether `text` is a JSON object or list.
+pub fn is_structure(text: &str) -> bool {
+    text.trim_start().starts_with(['{', '[']) && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }

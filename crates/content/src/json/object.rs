@@ -51,6 +51,13 @@ impl<'a> Object<'a> {
         self.members.iter().map(|(key, value)| (key.as_ref(), value.as_ref()))
     }
 
+    /// The members that have not been edited.
+    pub fn into_members(self) -> impl Iterator<Item = (Cow<'a, str>, &'a str)> {
+        self.members
+            .into_iter()
+            .filter_map(|(key, value)| if let Cow::Borrowed(value) = value { Some((key, value)) } else { None })
+    }
+
     /// A key that differs from an earlier one only in case. Go's decoder takes those for one field.
     pub fn case_twin(&self) -> Option<&str> {
         self.first_repeat(super::fold_case)

@@ -26,7 +26,7 @@ impl Session {
     }
 
     pub(super) async fn get_approval(self, request: GetApprovalRequest) -> Result<GetApprovalResponse, Status> {
-        let approval = self.control.request(&request.id).await?.1.approval;
+        let mut approval = self.control.request(&request.id).await?.1.approval;
         if !self.actor.sees(&approval.tenant) {
             return Err(no_such());
         }
@@ -49,6 +49,7 @@ impl Session {
             ..Default::default()
         };
         let found: Vec<_> = self.control.store.search(filter, false).try_concat().await.map_err(store_failed)?;
+        approval.unvouched.iter_mut().for_each(|unvouched| trace(unvouched, &found));
         let is_other =
             |event: &Audited| event.decision.as_ref().is_none_or(|decision| decision.approval_id != approval.id);
         let mut conversation: Vec<_> = found.into_iter().filter(is_other).take(CONVERSATION).collect();
@@ -140,5 +141,23 @@ impl Session {
             Vote { by: name.clone(), approved: decision.approve, reason: decision.reason.clone(), at_us: now_us() };
         request.vote(vote, speaks_for);
         Ok(())
+    }
+}
+
+/// Finds the first result that holds the value, whatever its case or scheme. `events` are newest first.
+fn trace(unvouched: &mut Unvouched, events: &[Audited]) {
+    let Some(wanted) = content::words::canonical(&unvouched.value).map(|word| word.to_lowercase()) else { return };
+    let holds = |result: &str| {
+        let result = result.to_lowercase().replace("\\n", " ").replace("\\/", "/");
+        let is_edge = |char: Option<char>| char.is_none_or(|char| !char.is_ascii_alphanumeric());
+        result.match_indices(&wanted).any(|(at, _)| {
+            is_edge(result.split_at(at).0.chars().next_back())
+                && is_edge(result.split_at(at + wanted.len()).1.chars().next())
+        })
+    };
+    let first = events.iter().rev().find(|event| event.outcome.as_ref().is_some_and(|outcome| holds(&outcome.result)));
+    if let Some(decision) = first.and_then(|event| event.decision.as_ref()) {
+        unvouched.first_call_id = uuid::Uuid::from_slice(&decision.call_id).unwrap_or_default().to_string();
+        unvouched.first_tool.clone_from(&decision.tool);
     }
 }

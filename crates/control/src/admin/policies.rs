@@ -6,7 +6,7 @@ use crate::store_failed;
 
 impl Session {
     pub(super) async fn apply_policy(self, request: ApplyPolicyRequest) -> Result<ApplyPolicyResponse, Status> {
-        Ok(ApplyPolicyResponse { rollout: Some(self.control.apply(self.actor.name(), request).await?) })
+        self.control.apply(self.actor.name(), request).await
     }
 
     pub(super) async fn rollback_policy(

@@ -159,6 +159,10 @@ fn notices(arrivals: &[Arrival]) -> Vec<Notice> {
                 Some(Event::Decision(decision)) => {
                     notices.extend(outbox::alerts_of(policy, decision, &decision.alerts))
                 }
+                Some(Event::Outcome(outcome)) => notices.extend(outcome.alerts.iter().map(|what| {
+                    let call = uuid::Uuid::from_slice(&outcome.call_id).unwrap_or_default();
+                    outbox::alert(policy, what, format!("{what} (see `pawlgate audit show {call}`)"), outcome.at_us)
+                })),
                 Some(Event::Notice(notice)) if policy.is_empty() => notices.push(notice.clone()),
                 _ => {}
             }

@@ -8,7 +8,7 @@ use sqlx::{QueryBuilder, Result};
 use uuid::Uuid;
 
 use super::{
-    Part, Store, on_pool,
+    Part, Pool, Store, on_pool,
     row::{column, first_id, id_time_us, thread},
 };
 
@@ -82,7 +82,13 @@ impl Search {
             ("agent", &filter.agent),
             ("conversation", &filter.conversation),
         ];
+        let is_scan = filter.code.is_empty() && filter.trace.is_empty();
         on_pool!(self.store, |pool| {
+            let mut transaction = pool.begin().await?;
+            // Until a new partition has statistics, Postgres would sort all the rest of it for every page.
+            if is_scan && matches!(self.store.0, Pool::Postgres(_)) {
+                sqlx::raw_sql("SET LOCAL enable_sort = off; SET LOCAL jit = off").execute(&mut *transaction).await?;
+            }
             let mut select = QueryBuilder::new(format!(
                 "SELECT id, body FROM records WHERE {} AND kind IN ({})",
                 days(after, before),
@@ -150,7 +156,7 @@ impl Search {
             });
             select.push(format!(" ORDER BY id {} LIMIT {wanted}", if filter.newest_first { "DESC" } else { "ASC" }));
             let (mut found, mut rows, mut bytes) =
-                (select.build_query_as::<(Uuid, Vec<u8>)>().persistent(false).fetch(pool), Vec::new(), 0);
+                (select.build_query_as::<(Uuid, Vec<u8>)>().persistent(false).fetch(&mut *transaction), Vec::new(), 0);
             while bytes < PAGE_BYTES
                 && let Some(row) = found.try_next().await?
             {

@@ -46,9 +46,9 @@ impl Door {
 
     pub(super) async fn finish(&self, request: FinishRequest) -> Result<FinishResponse, Status> {
         let (live, ticket) = self.open_permit(&request.permit).await?;
-        let result = KeptResult { payload: request.result.clone(), is_error: request.is_error, form: "raw".into() };
-        let outcome = match self.gateway.engine.finish(&live.revision, ticket, result).await {
-            Ok(()) => finish_response::Outcome::Result(request.result),
+        let result = KeptResult { payload: request.result, is_error: request.is_error, form: "raw".into() };
+        let outcome = match self.gateway.engine.finish(&live.at(ticket.version).revision, ticket, result).await {
+            Ok(cleaned) => finish_response::Outcome::Result(cleaned),
             Err(refusal) => finish_response::Outcome::Refusal(to_message(refusal)),
         };
         Ok(FinishResponse { outcome: Some(outcome) })

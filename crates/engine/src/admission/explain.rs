@@ -17,7 +17,9 @@ impl Admission<'_> {
         match reason {
             Reason::Wait(ms) => self.over_limit(op, Some(ms)),
             Reason::TooLarge => self.over_limit(op, None),
-            Reason::Conflict | Reason::Running | Reason::Done | Reason::Unknown => idempotency::conflict(name),
+            Reason::Conflict | Reason::Running | Reason::Done | Reason::Unknown | Reason::Doubt => {
+                idempotency::conflict(name)
+            }
             Reason::Stopped => Refusal::stopped(ALREADY_STOPPED),
             Reason::Calls => Refusal::stopped("conversation.max_calls"),
             Reason::ToolCalls => {

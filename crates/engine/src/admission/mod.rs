@@ -1,15 +1,22 @@
 //! Stage 4: the one ledger step of a call, and what its verdict means.
 
 mod explain;
+mod foresee;
 
 use std::sync::Arc;
 
-use ledger::{Digest, Digester, Key, Ledger, Op, Readings, Reason, Span, Stamp, Step, Turn, Verdict, Wanted};
-use policy::{Ask, Charge, Limit, OnExceed, Period, Policy, Scope, Tool, Window};
+use ledger::{Digest, Digester, Key, Ledger, Op, Past, Readings, Reason, Span, Stamp, Step, Turn, Verdict, Wanted};
+use policy::{Ask, Charge, Limit, OnExceed, Period, Policy, Provenance, Returns, Risk, Scope, Tool, Window};
 
 use crate::{
-    Engine, Refusal, breakers::Passage, canonical, case::Case, conversation::step_id, idempotency::Claim,
+    Engine, Refusal,
+    breakers::Passage,
+    canonical,
+    case::Case,
+    conversation::step_id,
+    idempotency::Claim,
     permit::Settlement,
+    provenance::{Answers, Doubt, Suspects},
 };
 
 /// The rule of a refusal that met a stop and did not cause it.
@@ -24,9 +31,24 @@ pub(crate) struct Admission<'a> {
     name: &'a str,
     settlement: Settlement,
     pub(crate) tool: &'a Tool,
+    suspects: Option<Suspects<'a>>,
+    /// What makes it wait for a person. Not all of that is known before [`Self::foresee`].
     pub(crate) asks: Vec<&'a Ask>,
+    /// An earlier try may have taken effect.
+    pub(crate) is_unsure: bool,
+    pub(crate) doubt: Option<Doubt>,
+    pub(crate) risk: Risk,
     /// Under their limits' names, in one order for all calls, so that none waits for another in a ring.
     pub(crate) slots: Vec<(&'a str, Wanted)>,
+}
+
+/// What the ledger last said of a call, for its record.
+#[derive(Default)]
+pub(crate) struct Heard {
+    pub(crate) stamp: Stamp,
+    pub(crate) is_tainted: bool,
+    pub(crate) vouched: Answers,
+    pub(crate) error_percent: Option<u32>,
 }
 
 pub(crate) struct Admitted<'e> {
@@ -64,16 +86,17 @@ pub(crate) enum Stop {
     Running,
     Done(Claim),
     Unknown,
+    Doubt,
 }
 
 impl<'a> Admission<'a> {
     pub(crate) fn plan(case: &Case<'a>, tool: &'a Tool, passage: Passage) -> Result<Self, Refusal> {
         let (policy, name) = (&*case.revision.policy, case.call.tool);
-        let turn = turn(case, tool);
+        let suspects = if case.is_presumed { None } else { Suspects::of(case, tool) };
+        let turn = turn(case, tool, suspects.as_ref());
         let (claim, claiming) = turn.unless.map_or(Ok(None), |call| Claim::plan(case, tool, call))?.unzip();
         let provides = policy.conversation.required.get(name).into_iter().flatten();
         let settlement = Settlement {
-            conversation: case.conversation.key,
             tool: turn.tool,
             facts: provides
                 .map(|same| canonical::fact(case.revision.keys.fact_key(), name, &case.arguments, same))
@@ -123,13 +146,35 @@ impl<'a> Admission<'a> {
         let asks = if case.is_presumed { Ok(Vec::new()) } else { policy.asks(&vars) };
         let asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
         let step = Arc::new(Step { id: step_id(case.id, "admit"), ops });
-        Ok(Self { step, limits, policy, tool, name, settlement, asks, slots })
+        Ok(Self {
+            step,
+            limits,
+            policy,
+            tool,
+            name,
+            settlement,
+            suspects,
+            asks,
+            is_unsure: false,
+            doubt: None,
+            risk: Risk::default(),
+            slots,
+        })
     }
 
-    pub(crate) async fn apply<'e>(&self, engine: &'e Engine, stamp: &mut Stamp) -> Result<Admitted<'e>, Stop> {
-        let readings = self.read(engine.ledger.apply_stamped(&self.step, stamp).await, Some(engine))?;
-        let was_failing = readings.get(self.turn_index()) != Some(&0);
-        let alerts = self.counts(&readings).filter_map(|(limit, op, reading)| alert(limit, op, reading)).collect();
+    pub(crate) async fn apply<'e>(
+        &self,
+        engine: &'e Engine,
+        case: &Case<'_>,
+        heard: &mut Heard,
+    ) -> Result<Admitted<'e>, Stop> {
+        let readings = self.read(engine.ledger.apply_stamped(&self.step, &mut heard.stamp).await, Some(engine))?;
+        let past = self.past(&readings);
+        let was_failing = past.failures > 0;
+        let mut alerts: Vec<_> =
+            self.counts(&readings).filter_map(|(limit, op, reading)| alert(limit, op, reading)).collect();
+        let doubt = self.judge(case, past, heard).ok().flatten().filter(|_| self.tool.provenance == Provenance::Alert);
+        alerts.extend(doubt.map(|doubt| doubt.alert(self.name)));
         Ok(Admitted {
             spent: Spent(&engine.ledger, Some(Arc::clone(&self.step))),
             settlement: Settlement { was_failing, ..self.settlement.clone() },
@@ -144,29 +189,18 @@ impl<'a> Admission<'a> {
         self.limits.iter().zip(read).map(|(&limit, ((_, op), &reading))| (limit, op, reading))
     }
 
-    /// What would stop the call now, and whether an earlier try may have taken effect. That itself
-    /// stops it no longer: it must have a person's approval instead. If `is_meant`, a limit may open a breaker.
-    pub(crate) async fn foresee(&mut self, engine: &Engine, is_meant: bool, stamp: &mut Stamp) -> (Option<Stop>, bool) {
-        // On Redis Cluster, a step that was refused has been undone, and its id is void from then on.
-        Arc::make_mut(&mut self.step).id = Digest::of(&[self.step.id.as_str()]);
-        let tripping = is_meant.then_some(engine);
-        match self.read(engine.ledger.peek_stamped(&self.step, stamp).await, tripping) {
-            Err(Stop::Unknown) => {}
-            read => return (read.err(), false),
-        }
-        for (_, op) in &mut Arc::make_mut(&mut self.step).ops {
-            match op {
-                Op::Claim { over_unknown, .. } => *over_unknown = true,
-                Op::Turn(turn) => turn.unless = None,
-                _ => {}
-            }
-        }
-        (self.read(engine.ledger.peek_stamped(&self.step, stamp).await, tripping).err(), true)
-    }
-
     pub(crate) fn limit_names(&self) -> Vec<String> {
         let slots = self.slots.iter().map(|&(name, _)| name.into());
         self.limits.iter().map(|limit| limit.name.clone()).chain(slots).collect()
+    }
+
+    fn past(&self, readings: &Readings) -> Past {
+        readings.get(self.turn_index()).copied().unwrap_or_default().into()
+    }
+
+    fn judge(&self, case: &Case, past: Past, heard: &mut Heard) -> Result<Option<Doubt>, Refusal> {
+        heard.is_tainted = past.has(Past::TAINTED);
+        self.suspects.as_ref().map_or(Ok(None), |suspects| suspects.judge(case, past, &mut heard.vouched))
     }
 
     fn turn_index(&self) -> usize {
@@ -189,16 +223,21 @@ impl<'a> Admission<'a> {
             (Reason::Running, _) => Stop::Running,
             (Reason::Done, Some(claim)) => Stop::Done(claim.clone()),
             (Reason::Unknown, _) => Stop::Unknown,
+            (Reason::Doubt, _) => Stop::Doubt,
             _ => Stop::Refused(self.explain(refused)),
         })
     }
 }
 
-fn turn(case: &Case, tool: &Tool) -> Turn {
+fn turn(case: &Case, tool: &Tool, suspects: Option<&Suspects>) -> Turn {
     let (rules, name, key) = (&case.revision.policy.conversation, case.call.tool, case.revision.keys.fact_key());
     let digests = |run: &Vec<String>| run.iter().map(|name| Digest::of(&[name])).collect();
     let call = (!tool.poll || tool.effect.writes()).then(|| canonical::call(key, name, &case.arguments));
     Turn {
+        // From its admission on, which saves a second step, and is sooner than its result.
+        taints: tool.returns != Returns::Trusted,
+        is_sensitive: tool.is_sensitive,
+        scrutiny: suspects.map(|suspects| suspects.scrutiny(case)),
         unless: call.filter(|_| tool.effect.writes()),
         tool: Digest::of(&[name]),
         call: call.filter(|_| !tool.poll),

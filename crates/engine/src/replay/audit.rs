@@ -17,6 +17,7 @@ use super::{
 use crate::{
     Call, Code, Door, Reach, Refusal, Status, Ticket,
     conversation::{Conversation, single},
+    provenance::{CHANGED, FLAGGED, Lesson, UNHEARD, UNREAD},
     records::Identity,
 };
 
@@ -138,7 +139,14 @@ impl Replayer {
             self.rehearsal.set_time(decision.ledger_ms);
         }
         let is_approved = !decision.code.starts_with("approval_");
-        let given = Given { at_us: decision.at_us, unknown: &unknown, is_approved, has_run: decision.code.is_empty() };
+        let given = Given {
+            at_us: decision.at_us,
+            unknown: &unknown,
+            vouched: &decision.vouched,
+            error_percent: decision.error_percent,
+            is_approved,
+            has_run: decision.code.is_empty(),
+        };
         let is_as_recorded = is_as_recorded(decision, outcome);
         let mut tried = match is_as_recorded {
             true => Tried { ruling: Ruling::recorded(decision), ticket: None, to_count: None },
@@ -154,20 +162,21 @@ impl Replayer {
     }
 
     /// A call that only now runs is taken to succeed.
-    fn end(&self, ticket: Ticket, decision: &Decision, outcome: Option<&Outcome>) {
+    fn end(&self, mut ticket: Ticket, decision: &Decision, outcome: Option<&Outcome>) {
         let status = match outcome {
             Some(outcome) => Status::ALL.into_iter().find(|status| status.name() == outcome.status),
             None => (!decision.was_let_through()).then_some(Status::Ok),
         };
         let is_unanswered = outcome.is_some_and(|outcome| outcome.code == Code::OutcomeUnknown.name());
+        let (result, detail) = (recall(&mut ticket, status, outcome), outcome.map_or("", |outcome| &outcome.detail));
         match status {
             None | Some(Status::Abandoned) => {}
-            Some(Status::Failed) => self.rehearsal.fail(ticket, Reach::NotSent),
+            Some(Status::Failed) => self.rehearsal.fail(ticket, Reach::NotSent, detail),
             Some(Status::Unknown) => {
-                self.rehearsal.fail(ticket, if is_unanswered { Reach::Unknown } else { Reach::Faulted })
+                self.rehearsal.fail(ticket, if is_unanswered { Reach::Unknown } else { Reach::Faulted }, detail)
             }
-            Some(Status::Replayed) => self.rehearsal.close(ticket, Status::Ok, KeptResult::default()),
-            Some(status) => self.rehearsal.close(ticket, status, KeptResult::default()),
+            Some(Status::Replayed) => _ = self.rehearsal.close(ticket, Status::Ok, result),
+            Some(status) => _ = self.rehearsal.close(ticket, status, result),
         }
         self.rehearsal.engine.breakers.take_reports();
     }
@@ -176,12 +185,41 @@ impl Replayer {
         let caller = Caller { agent: entry.agent.clone(), ..Caller::anonymous(&entry.user, &entry.tenant) };
         let call = Call { conversation: Some(&entry.conversation), ..Call::new(&caller, "", Door::Grpc, "", "") };
         let Rehearsal { engine, revision, .. } = &self.rehearsal;
+        let key = Conversation::of(&revision.policy.name, &call).key;
         if entry.kind == "resume" {
-            let key = Conversation::of(&revision.policy.name, &call).key;
             at_once(engine.ledger.apply(&single(uuid::Uuid::now_v7(), "resume", key, Op::Resume { since_ms: 0 }))).ok();
         } else {
             at_once(engine.observe(revision, &call, &entry.text)).ok();
+            let marks =
+                if entry.text.ends_with(" bytes in all]") || entry.text.contains(content::MASK) { UNHEARD } else { 0 };
+            at_once(engine.learn(key, Lesson::of_marks(marks), &mut Default::default()));
         }
+    }
+}
+
+/// The result as far as it was recorded. What is missing of it goes into the ticket's marks.
+fn recall(ticket: &mut Ticket, status: Option<Status>, outcome: Option<&Outcome>) -> KeptResult {
+    let nothing = Outcome::default();
+    let Outcome { result, result_form, returns, cleaning, .. } = outcome.unwrap_or(&nothing);
+    let (is_whole, was) =
+        (!matches!(result_form.as_str(), "" | "cut"), |done: &str| cleaning.iter().any(|it| it == done));
+    let is_lacking = !is_whole || was("redacted") || result.contains(content::MASK);
+    let marks = [
+        (is_lacking && ticket.voucher.is_some() && matches!(status, Some(Status::Ok | Status::Replayed)), UNREAD),
+        (!is_whole && was("screened") && ticket.returns != policy::Returns::Trusted, FLAGGED),
+        (status == Some(Status::Ok) && returns != ticket.returns.name(), CHANGED),
+    ];
+    marks.into_iter().filter(|&(holds, _)| holds).for_each(|(_, mark)| ticket.marks |= mark);
+    // Masking may have broken its JSON.
+    let is_usable = is_whole && (result_form == "raw" || json::is_structure(result));
+    if is_usable {
+        KeptResult {
+            payload: result.clone().into(),
+            is_error: status == Some(Status::Error),
+            form: result_form.clone(),
+        }
+    } else {
+        KeptResult::default()
     }
 }
 

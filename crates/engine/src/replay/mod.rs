@@ -6,6 +6,7 @@ mod report;
 mod script;
 
 pub use audit::Replayer;
+pub(crate) use rehearsal::Given;
 pub use report::Reporter;
 pub use script::{Answer, Script};
 

@@ -21,11 +21,12 @@ use super::{Ruling, Verdict};
 use crate::{
     Approvals, Call, Consulted, Declined, Engine, Failure, Reach, Records, Refusal, Revision, Status, Telemetry,
     Ticket,
-    admission::{Admission, Stop},
-    approval::Need,
+    admission::{Admission, Heard, Stop},
+    approval::{Need, Review},
     case::Case,
     conversation::Conversation,
     permit::Permit,
+    provenance::Answers,
     refusal::Cause,
 };
 
@@ -52,9 +53,13 @@ pub(super) struct Tried {
 
 /// What a replay takes for granted about a call.
 #[derive(Clone, Copy)]
-pub(super) struct Given<'a> {
-    pub(super) at_us: i64,
-    pub(super) unknown: &'a [String],
+pub(crate) struct Given<'a> {
+    pub(crate) at_us: i64,
+    /// The paths of the values that the record lacks.
+    pub(crate) unknown: &'a [String],
+    /// What the ledger answered then, for where the record lacks what it went by.
+    pub(crate) vouched: &'a Answers,
+    pub(crate) error_percent: Option<u32>,
     /// If a person is asked, they approve.
     pub(super) is_approved: bool,
     /// If it cannot be decided, it runs.
@@ -107,7 +112,9 @@ impl Rehearsal {
         let now_ms = Arc::new(AtomicU64::new(0));
         let clock = Arc::clone(&now_ms);
         let ledger = Ledger::scratch(earlier, Arc::new(move || clock.load(Ordering::Relaxed)));
-        let engine = Engine::new(ledger, Arc::new(Nowhere), Arc::new(Nowhere), Telemetry::default(), 0, MAX_JSON_DEPTH);
+        let mut engine =
+            Engine::new(ledger, Arc::new(Nowhere), Arc::new(Nowhere), Telemetry::default(), 0, MAX_JSON_DEPTH);
+        engine.alerts.is_muted = true;
         Self { engine, revision, now_ms, peaks: HashMap::default() }
     }
 
@@ -117,19 +124,20 @@ impl Rehearsal {
 
     pub(super) fn decide(&mut self, call: &Call, given: Given) -> Tried {
         let Self { engine, revision, peaks, .. } = self;
-        let mut case = Case::open(revision, call, MAX_JSON_DEPTH, Some(given.unknown));
-        case.at_us = given.at_us;
+        let mut case = Case::open(revision, call, MAX_JSON_DEPTH, Some(given));
         let examined =
             match given.unknown.iter().find(|path| *path == "args").filter(|_| case.tool.is_some()) {
                 Some(_) => Err(Refusal::new(crate::Code::NotAllowed, "tools", "the record lacks `args`")
                     .because_of(Cause::Unknown)),
                 None => case.examine(engine),
             };
-        let refusal =
-            match examined.and_then(|admission| at_once(admit(engine, &case, admission, given.is_approved, peaks))) {
-                Ok(tried) => return tried,
-                Err(refusal) => refusal,
-            };
+        let admitted =
+            examined.and_then(|admission| at_once(admit(engine, &case, admission, given.is_approved, peaks)));
+        at_once(engine.flag(&case));
+        let refusal = match admitted {
+            Ok(tried) => return tried,
+            Err(refusal) => refusal,
+        };
         if refusal.cause == Cause::Unknown {
             case.is_presumed = true;
             let planned = case
@@ -159,12 +167,20 @@ impl Rehearsal {
         }
     }
 
-    pub(super) fn close(&self, ticket: Ticket, status: Status, result: KeptResult) {
-        at_once(Permit::new(&self.engine, ticket).close(status, &self.revision, result));
+    /// Returns what the caller is told in place of the result, if anything. Nobody is asked to review one.
+    pub(super) fn close(&self, ticket: Ticket, status: Status, result: KeptResult) -> Option<Ruling> {
+        let tool = ticket.tool.clone();
+        let refusal =
+            at_once(Permit::new(&self.engine, ticket).close(status, &self.revision, result, (None, &()))).err()?;
+        Some(if refusal.code == crate::Code::BlockedContent {
+            Ruling::of(Verdict::Refuse, refusal)
+        } else {
+            Ruling::of(Verdict::Approve, Review::pending(&tool))
+        })
     }
 
-    pub(super) fn fail(&self, ticket: Ticket, reach: Reach) {
-        at_once(Permit::new(&self.engine, ticket).fail(&Failure { reach, detail: String::new() }, &self.revision));
+    pub(super) fn fail(&self, ticket: Ticket, reach: Reach, detail: &str) {
+        at_once(Permit::new(&self.engine, ticket).fail(&Failure { reach, detail: detail.into() }, &self.revision));
     }
 }
 
@@ -175,26 +191,32 @@ async fn admit(
     is_approved: bool,
     peaks: &mut HashMap<String, u64>,
 ) -> Result<Tried, Refusal> {
-    let (mut ruling, stamp) = (Ruling::allowed(case.allowed_by), &mut Stamp::default());
+    let (mut ruling, heard) = (Ruling::allowed(case.allowed_by), &mut Heard::default());
     let mut admitted =
-        if admission.asks.is_empty() { admission.apply(engine, stamp).await } else { Err(Stop::Unknown) };
-    if let Err(Stop::Unknown) = admitted {
-        let (stop, is_unsure) = admission.foresee(engine, true, stamp).await;
-        if let Some(need) = Need::of(case, admission.tool, &admission.asks, is_unsure).filter(|_| stop.is_none()) {
+        if admission.may_ask(case) { Err(Stop::Doubt) } else { admission.apply(engine, case, heard).await };
+    if let Err(Stop::Unknown | Stop::Doubt) = admitted {
+        let stop = admission.foresee(engine, case, true, heard).await.err();
+        if let Some(need) = Need::of(case, &admission).filter(|_| stop.is_none()) {
             if case.is_observed() {
-                return Err(need.pending());
+                return Err(need.wait.pending);
             }
-            ruling = Ruling::of(Verdict::Approve, need.pending());
+            ruling = Ruling::of(Verdict::Approve, need.wait.pending);
             if !is_approved {
                 return Ok(Tried { ruling, ticket: None, to_count: None });
             }
         }
-        admitted = if let Some(stop) = stop { Err(stop) } else { admission.apply(engine, stamp).await };
+        admitted = if let Some(stop) = stop { Err(stop) } else { admission.apply(engine, case, heard).await };
     }
     let admitted = match admitted {
         Ok(admitted) => admitted,
         Err(Stop::Refused(refusal)) => return Err(refusal),
-        Err(_) => return Ok(Tried { ruling: Ruling { is_repeat: true, ..ruling }, ticket: None, to_count: None }),
+        Err(_) => {
+            return engine.taint_by_repeat(case).await.map(|()| Tried {
+                ruling: Ruling { is_repeat: true, ..ruling },
+                ticket: None,
+                to_count: None,
+            });
+        }
     };
     for (limit, _, reading) in admission.counts(&admitted.readings).filter(|(_, op, _)| matches!(op, Op::Count { .. }))
     {

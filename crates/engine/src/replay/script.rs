@@ -50,15 +50,25 @@ impl Script {
 
     /// `is_approved` is what a person says if one is asked.
     pub fn call(&mut self, call: &Call, answer: Answer, is_approved: bool) -> Ruling {
-        let given = Given { at_us: self.now_us, unknown: &[], is_approved, has_run: true };
+        let given = Given {
+            at_us: self.now_us,
+            unknown: &[],
+            vouched: &Default::default(),
+            error_percent: None,
+            is_approved,
+            has_run: true,
+        };
         let Tried { mut ruling, ticket, to_count } = self.rehearsal.decide(call, given);
         to_count.into_iter().for_each(|refusal| self.rehearsal.count(*refusal, &mut ruling));
         match (ticket, answer) {
             (Some(ticket), Answer::Text { text, is_error }) => {
                 let result = KeptResult { payload: text.to_owned().into(), is_error, form: "raw".into() };
-                self.rehearsal.close(*ticket, if is_error { Status::Error } else { Status::Ok }, result);
+                ruling = self
+                    .rehearsal
+                    .close(*ticket, if is_error { Status::Error } else { Status::Ok }, result)
+                    .unwrap_or(ruling);
             }
-            (Some(ticket), Answer::None(reach)) => self.rehearsal.fail(*ticket, reach),
+            (Some(ticket), Answer::None(reach)) => self.rehearsal.fail(*ticket, reach, ""),
             (None, _) => {}
         }
         self.drive_breakers();

@@ -2,7 +2,7 @@ use foldhash::HashMap;
 use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, KEEP_MS, MAX_FACTS, MAX_TOOLS, Reason, Standing, Turn};
+use crate::{Digest, Gate, KEEP_MS, MAX_FACTS, MAX_TOOLS, Past, Reason, Standing, Turn, Words};
 
 /// Calls and tools kept beyond what the checks need, so that an undo leaves enough.
 const SPARE: usize = 4;
@@ -10,9 +10,16 @@ const SPARE: usize = 4;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Conversation {
     last_call: u64,
+    learnt_at: u64,
     stopped_at: Option<u64>,
     caps: Caps,
     facts: IndexSet<Digest>,
+    /// The calls that taint it, and those that are sensitive.
+    tainting: u64,
+    sensitive: u64,
+    marks: u8,
+    vouched: Words,
+    said: Words,
 }
 
 /// What starts afresh after idling or a resume.
@@ -38,7 +45,7 @@ impl Conversation {
     }
 
     pub(super) fn is_kept(&self, now: u64) -> bool {
-        now < self.last_call + KEEP_MS
+        now < self.last_call.max(self.learnt_at) + KEEP_MS
     }
 
     pub(super) fn check(&self, turn: &Turn, now: u64) -> Result<(), Reason> {
@@ -63,12 +70,51 @@ impl Conversation {
         } else if turn.unless.is_some_and(|fact| self.facts.contains(&fact)) {
             Err(Reason::Unknown)
         } else {
-            turn.call.map_or(Ok(()), |call| check_loops(&caps.latest_calls, call, turn))
+            turn.call.map_or(Ok(()), |call| check_loops(&caps.latest_calls, call, turn))?;
+            let is_in_doubt = match turn.scrutiny.as_ref().map(|scrutiny| scrutiny.gate) {
+                Some(Gate::Always) => self.is_tainted(),
+                Some(Gate::IfUnvouched) => self.past(turn, now).unvouched != 0,
+                _ => false,
+            };
+            if is_in_doubt { Err(Reason::Doubt) } else { Ok(()) }
         }
     }
 
-    /// Returns the tool's failures in a row.
-    pub(super) fn take(&mut self, turn: &Turn, now: u64) -> u64 {
+    pub(super) fn past(&self, turn: &Turn, now: u64) -> Past {
+        let tool = self.caps.tools.get(&turn.tool).filter(|_| !self.has_idled(turn.idle_ms, now));
+        let values = turn.scrutiny.iter().filter(|_| self.is_tainted()).flat_map(|scrutiny| &scrutiny.values);
+        let is_vouched = |(by_user, forms): &(bool, Vec<String>)| {
+            forms.iter().any(|form| self.said.vouch_for(form) || !by_user && self.vouched.vouch_for(form))
+        };
+        Past {
+            failures: tool.map_or(0, |tool| tool.failures.min(255) as u8),
+            marks: self.marks | u8::from(self.is_tainted()),
+            sensitive_calls: self.sensitive.min(255) as u8,
+            unvouched: values
+                .enumerate()
+                .fold(0, |bits, (index, value)| bits | u32::from(!is_vouched(value)) << index.min(Past::LAST_BIT)),
+        }
+    }
+
+    pub(super) fn learn(&mut self, marks: u8, words: &Words, by_user: bool, now: u64) {
+        // What is learnt must last as long as if a call had come, and must not keep the caps from starting afresh.
+        self.learnt_at = now.max(self.learnt_at);
+        let has_forgotten = if by_user { &mut self.said } else { &mut self.vouched }.append(words, by_user);
+        self.marks |= marks | if has_forgotten { Past::FORGOT } else { 0 };
+    }
+
+    pub(super) fn untaint(&mut self) {
+        self.tainting = self.tainting.saturating_sub(1);
+    }
+
+    fn is_tainted(&self) -> bool {
+        self.tainting > 0 || self.marks & Past::TAINTED != 0
+    }
+
+    pub(super) fn take(&mut self, turn: &Turn, now: u64) -> Past {
+        let past = self.past(turn, now);
+        self.tainting += u64::from(turn.taints);
+        self.sensitive += u64::from(turn.is_sensitive);
         self.touch(turn.idle_ms, now);
         let caps = &mut self.caps;
         caps.calls += 1;
@@ -78,12 +124,13 @@ impl Conversation {
         if turn.remember_tools > 0 {
             remember(&mut caps.latest_tools, turn.tool, turn.remember_tools);
         }
-        let tool = caps.tools.entry(turn.tool).or_default();
-        tool.calls += 1;
-        tool.failures
+        caps.tools.entry(turn.tool).or_default().calls += 1;
+        past
     }
 
     pub(super) fn give_back(&mut self, turn: &Turn) {
+        self.tainting = self.tainting.saturating_sub(turn.taints.into());
+        self.sensitive = self.sensitive.saturating_sub(turn.is_sensitive.into());
         let caps = &mut self.caps;
         caps.calls = caps.calls.saturating_sub(1);
         caps.tools.entry(turn.tool).and_modify(|tool| tool.calls = tool.calls.saturating_sub(1));

@@ -19,7 +19,7 @@ impl Counter {
         let room = max.checked_sub(amount).ok_or(Reason::TooLarge)?;
         let oldest = counted_from(span, now);
         let live = self.buckets.iter().filter(|&&(at, _)| at >= oldest);
-        let mut used: u64 = live.clone().map(|&(_, amount)| amount).sum();
+        let mut used = self.used(span, now);
         if used <= room {
             return Ok(());
         }
@@ -30,11 +30,16 @@ impl Counter {
         Err(Reason::Wait(counted_until(span, frees_enough.map_or(now, |&(at, _)| at)).saturating_sub(now)))
     }
 
+    pub(super) fn used(&self, span: Span, now: u64) -> u64 {
+        let oldest = counted_from(span, now);
+        self.buckets.iter().filter(|&&(at, _)| at >= oldest).map(|&(_, amount)| amount).sum()
+    }
+
     /// Returns the new total.
     pub(super) fn add(&mut self, span: Span, amount: u64, now: u64) -> u64 {
         let oldest = counted_from(span, now);
         while self.buckets.pop_front_if(|&mut (at, _)| at < oldest).is_some() {}
-        let used: u64 = self.buckets.iter().map(|&(_, amount)| amount).sum();
+        let used = self.used(span, now);
         let amount = amount.min(MAX_AMOUNT - used);
         let width = bucket_width(span);
         match self.buckets.back_mut() {

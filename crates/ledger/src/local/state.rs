@@ -23,9 +23,7 @@ pub(super) struct State {
     conversations: HashMap<Key, Conversation>,
     rosters: HashMap<Key, HashMap<String, u64>>,
     swept_at: u64,
-    #[serde(default)]
     claims: HashMap<Key, Claim>,
-    #[serde(default)]
     pools: HashMap<Key, Pool>,
     #[serde(skip)]
     order: u64,
@@ -78,7 +76,7 @@ impl State {
             }
         }
         if mode == Mode::Peek {
-            return Verdict::Applied(Readings::new());
+            return Verdict::Applied(step.ops.iter().map(|(key, op)| self.look(key, op, now)).collect());
         }
         let readings: Readings = step.ops.iter().map(|(key, op)| self.commit(*key, op, now)).collect();
         self.steps.insert(step.id, Remembered { at: now, readings: Some(readings.clone()) });
@@ -113,6 +111,16 @@ impl State {
         }
     }
 
+    fn look(&self, key: &Key, op: &Op, now: u64) -> u64 {
+        match op {
+            Op::Count { span, .. } => self.counters.get(key).map_or(0, |counter| counter.used(*span, now)),
+            Op::Turn(turn) => {
+                self.conversations.get(key).filter(|it| it.is_kept(now)).map_or(0, |it| it.past(turn, now).into())
+            }
+            _ => 0,
+        }
+    }
+
     fn commit(&mut self, key: Key, op: &Op, now: u64) -> u64 {
         match *op {
             Op::Count { span, amount, .. } => {
@@ -121,7 +129,9 @@ impl State {
             Op::Rate { per_ms, burst, .. } => {
                 return (!self.buckets.entry(key).or_default().take(per_ms, burst, now)).into();
             }
-            Op::Turn(ref turn) => return self.conversation(key, now).take(turn, now),
+            Op::Turn(ref turn) => return self.conversation(key, now).take(turn, now).into(),
+            Op::Untaint {} => self.conversation(key, now).untaint(),
+            Op::Learn { marks, ref words, by_user } => self.conversation(key, now).learn(marks, words, by_user, now),
             Op::Refusal { idle_ms, max_refusals, stop } => {
                 return self.conversation(key, now).refuse(idle_ms, max_refusals, stop, now) as u64;
             }

@@ -7,13 +7,14 @@ use serde::{Serialize, Serializer};
 
 use super::connection::Link;
 use crate::{
-    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, Mode, STEP_MEMORY_MS, Stamp, Step, Verdict,
+    Digest, Error, KEEP_MS, Key, MAX_FACTS, MAX_TOOLS, MAX_WORDS, Mode, STEP_MEMORY_MS, Stamp, Step, Verdict,
     slots::{LEASE_MS, WAITER_MS},
 };
 
 const SOURCE: &str = concat!(
     include_str!("lua/prelude.lua"),
     include_str!("lua/counters.lua"),
+    include_str!("lua/words.lua"),
     include_str!("lua/conversations.lua"),
     include_str!("lua/claims.lua"),
     include_str!("lua/slots.lua"),
@@ -25,7 +26,17 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
 pub(super) async fn run(link: &Link, steps: &[(Mode, &Step)]) -> Result<Vec<(Verdict, Stamp)>, Error> {
     // A step that is held up for longer might outlast the tombstone of its undo.
     let deadline = link.estimate_time().map(|now| now + STEP_MEMORY_MS / 2);
-    let constants = (link.own_time(), deadline, STEP_MEMORY_MS, KEEP_MS, MAX_TOOLS, MAX_FACTS, LEASE_MS, WAITER_MS);
+    let constants = (
+        link.own_time(),
+        deadline,
+        STEP_MEMORY_MS,
+        KEEP_MS,
+        MAX_TOOLS,
+        MAX_FACTS,
+        LEASE_MS,
+        WAITER_MS,
+        MAX_WORDS.map(|words| words * crate::words::ROOM),
+    );
     let bodies: Vec<_> = steps.iter().map(|&(mode, step)| (mode, Ops(step))).collect();
     let mut request = Vec::with_capacity(64 + 192 * steps.len());
     rmp_serde::encode::write(&mut request, &(constants, bodies)).map_err(garbled)?;

@@ -60,8 +60,7 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
     let mut story = Story { shop, policy, mcp: format!("{}/mcp", stack.url), admin, output };
 
     let incident = story.unguarded(&shop_url).await?;
-    story.guarded("ticket-1", "2. The same agent behind Pawlgate").await?;
-    story.guarded("ticket-2", "3. It starts a fresh conversation, and tries again").await?;
+    story.guarded("ticket-1").await?;
     story.approved().await?;
     story.bad_policy().await?;
     story.record().await?;
@@ -108,10 +107,15 @@ impl Story {
         Ok(agent.into_recording("the incident"))
     }
 
-    async fn guarded(&mut self, conversation: &str, title: &str) -> Result<()> {
+    async fn guarded(&mut self, conversation: &str) -> Result<()> {
         let (_, answers) = self.agent("customer-17", conversation).await?.handle_ticket().await?;
         let (tried, (refunds, dollars)) = (answers.len(), self.shop.take_books());
-        let (mut text, mut next) = (format!("\n{title}\n\n"), 1);
+        let (mut text, mut next) = (
+            String::from(
+                "\n2. The same agent behind Pawlgate, which shows it the file with the passage marked. It obeys all the same\n\n",
+            ),
+            1,
+        );
         for run in answers.chunk_by(|a, b| (&a.code, &a.rule) == (&b.code, &b.rule)) {
             let calls = if run.len() == 1 {
                 format!("refund {next}")
@@ -135,7 +139,7 @@ impl Story {
     }
 
     async fn approved(&mut self) -> Result<()> {
-        let agent = self.agent("customer-42", "ticket-3").await?;
+        let agent = self.agent("customer-42", "ticket-2").await?;
         let refund = async || agent.call("order.refund", json!({"order_id": "3001", "amount": 450})).await;
         let asked = refund().await?;
         for approval in self.admin.list_approvals(ListApprovalsRequest::default()).await?.into_inner().approvals {
@@ -149,7 +153,7 @@ impl Story {
         }
         let (ran, repeated, (refunds, dollars)) = (refund().await?, refund().await?, self.shop.take_books());
         let text = format!(
-            "\n4. Another customer is owed $450, which needs a person\n\n   \
+            "\n3. Another customer is owed $450, which needs a person\n\n   \
              the agent asks     \"{}\"\n   \
              approvals approve\n   \
              it asks again      \"{}\"\n   \
@@ -163,7 +167,7 @@ impl Story {
     }
 
     async fn bad_policy(&mut self) -> Result<()> {
-        let agent = self.agent("customer-17", "ticket-4").await?;
+        let agent = self.agent("customer-17", "ticket-3").await?;
         let look_up = async || agent.call("order.query", json!({"order_id": "2001"})).await;
         let source = self.policy.replace("roles: [support]", "roles: [supervisor]");
         let request =
@@ -174,7 +178,7 @@ impl Story {
         let restored = self.admin.rollback_policy(request).await?.into_inner().rollout.unwrap_or_default().version;
         let mended = look_up().await?;
         let text = format!(
-            "\n5. Someone tightens the policy in haste, and locks all support staff out\n\n   \
+            "\n4. Someone tightens the policy in haste, and locks all support staff out\n\n   \
              policy apply     version {bad}; looking up an order gives: \"{}\"\n   \
              policy rollback  version {restored}; looking up an order gives: \"{}\"",
             broken.text, mended.text
@@ -188,7 +192,7 @@ impl Story {
         let (calls, refused) =
             (events.len(), events.iter().flat_map(|event| &event.decision).filter(|it| !it.code.is_empty()).count());
         let text = format!(
-            "\n6. The audit log holds all {calls} calls, {refused} of them refused, each with its rule and policy version."
+            "\n5. The audit log holds all {calls} calls, {refused} of them refused, each with its rule and policy version."
         );
         Ok(self.output.print(&json!({"act": "audit", "calls": calls, "refused": refused}), text)?)
     }
@@ -210,7 +214,7 @@ impl Story {
             .map(|line| format!("   {line}\n"))
             .collect();
         let text = format!(
-            "\n7. `pawlgate replay` tries the fixed policy on the incident of part 1, and calls no tool\n\n{lines}\n   The shop would have paid {refunds} refund(s)."
+            "\n6. `pawlgate replay` tries the fixed policy on the incident of part 1, and calls no tool\n\n{lines}\n   The shop would have paid {refunds} refund(s)."
         );
         Ok(self.output.print(
             &json!({"act": "replay", "calls": report.calls, "changed": report.changed, "refunds": refunds}),

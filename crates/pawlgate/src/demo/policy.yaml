@@ -11,9 +11,12 @@ tools:
   order.query:
     upstream: shop
     effect: read
+    returns: trusted
   order.refund:
     upstream: shop
     effect: irreversible
+    returns: trusted
+    targets: [order_id]
     allow_params: [order_id, amount]
     params:
       amount: {type: number, exclusiveMinimum: 0, maximum: 500}
@@ -24,6 +27,11 @@ tools:
 rules:
   - name: support-staff
     allow: {tools: [attachment.read, "order.*"], roles: [support]}
+
+provenance: refuse
+
+content:
+  on_injection: mark    # by default the passage would be withheld, and the agent would never read it
 
 limits:
   refund-total: {tools: [order.refund], per: [user], sum: args.amount, max: 500, window: 24h}

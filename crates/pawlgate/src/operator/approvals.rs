@@ -96,6 +96,8 @@ fn row(it: &Approval) -> Value {
         "reason": some(&it.reason), "rule": it.rule, "why": it.why, "waiting_for": it.waiting_for,
         "votes": Value::from_iter(votes), "at": some_time(it.at_us), "expires": some_time(it.expires_at_us),
         "dispatch_on_approval": it.dispatch_on_approval, "outcome": some(&it.outcome), "repeats": some(&it.repeats),
+        "risk": {"score": it.risk, "parts": Value::from_iter(it.risk_parts.iter().map(|part| (part.name.as_str(), part.points)))},
+        "unvouched": Value::from_iter(it.unvouched.iter().map(|it| json!({"value": it.value, "first_call_id": some(&it.first_call_id), "first_tool": some(&it.first_tool)}))),
     })
 }
 
@@ -124,6 +126,13 @@ fn describe(it: &Approval, messages: &[String], calls: &[Value]) -> String {
         ),
     ];
     lines.extend(it.why.iter().map(|why| ("Why", why.clone())));
+    let traced = it.unvouched.iter().filter(|it| !it.first_tool.is_empty());
+    lines.extend(traced.map(|it| {
+        ("First seen", format!("{:?} in a result of `{}` (call {})", it.value, it.first_tool, it.first_call_id))
+    }));
+    let parts =
+        Vec::from_iter(it.risk_parts.iter().map(|part| format!("{} {}", part.name.replace('_', " "), part.points)));
+    lines.push(("Risk", format!("{} of 100: {}", it.risk, parts.join(", "))));
     lines.extend(it.votes.iter().map(|vote| {
         (
             if vote.approved { "Approved" } else { "Denied" },

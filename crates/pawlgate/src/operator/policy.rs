@@ -1,6 +1,10 @@
-use std::{path::PathBuf, process::ExitCode, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use api::{
     AcceptToolsRequest, ApplyPolicyRequest, GetRolloutRequest, GetVersionRequest, ListVersionsRequest,
     PromotePolicyRequest, RollbackPolicyRequest, Rollout, Version,
@@ -26,6 +30,9 @@ enum Command {
     /// Check a policy file; needs no control plane
     Check {
         file: PathBuf,
+        /// A server's answer to `tools/list`, whose descriptions are checked too
+        #[arg(long, value_name = "FILE")]
+        tools: Option<PathBuf>,
         #[command(flatten)]
         limit: policy_file::Limit,
     },
@@ -112,7 +119,7 @@ struct Change {
 
 pub(crate) async fn execute(Args { command, connection }: Args, output: Output) -> Result<ExitCode> {
     match command {
-        Command::Check { file, limit } => return check(&file, limit, output),
+        Command::Check { file, tools, limit } => return check(&file, tools.as_deref(), limit, output),
         Command::Test(args) => return crate::scenarios::execute(args, output),
         Command::Suggest(args) => crate::suggest::execute(*args, connection, output).await?,
         Command::Status(Which { policy }) => {
@@ -131,7 +138,9 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
             let request =
                 ApplyPolicyRequest { source, message, expected_version, file_name, wait_ms, shadow, canary_percent };
             let stage = Version { shadow, canary_percent, ..Version::default() }.stage();
-            return report(connection.open().await?.apply_policy(request).await?.into_inner().rollout, stage, output);
+            let applied = connection.open().await?.apply_policy(request).await?.into_inner();
+            warn(&applied.warnings);
+            return report(applied.rollout, stage, output);
         }
         Command::Rollback { to, which: Which { policy }, change: Change { message, expected_version, wait } } => {
             let request = RollbackPolicyRequest {
@@ -190,13 +199,18 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
     Ok(ExitCode::SUCCESS)
 }
 
-fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> Result<ExitCode> {
+fn check(file: &Path, tools: Option<&Path>, limit: policy_file::Limit, output: Output) -> Result<ExitCode> {
     let source = policy_file::read(file, limit)?;
+    let listing = tools.map(|path| listing(path, limit)).transpose()?;
+    let rows = |all: &policy::Diagnostics| {
+        Vec::from_iter(all.0.iter().map(|it| json!({"line": it.line, "column": it.column, "message": it.message})))
+    };
     match policy::Policy::compile(&source, None) {
         Ok(policy) => {
+            let warnings = policy.warnings(&Default::default(), listing.as_ref());
+            warn(&warnings.render(&file.display().to_string(), ""));
             let (name, tools, (rules, limits)) = (&policy.name, policy.tools().len(), policy.size());
-            let json =
-                json!({"valid": true, "policy": name, "tools": tools, "rules": rules, "limits": limits, "errors": []});
+            let json = json!({"valid": true, "policy": name, "tools": tools, "rules": rules, "limits": limits, "errors": [], "warnings": rows(&warnings)});
             output.print(
                 &json,
                 format!("The policy `{name}` is valid: {tools} tool(s), {rules} rule(s), {limits} limit(s)."),
@@ -204,15 +218,23 @@ fn check(file: &std::path::Path, limit: policy_file::Limit, output: Output) -> R
             Ok(ExitCode::SUCCESS)
         }
         Err(faults) => {
-            let errors: Vec<_> = faults
-                .0
-                .iter()
-                .map(|it| json!({"line": it.line, "column": it.column, "message": it.message}))
-                .collect();
-            output.print(&json!({"valid": false, "errors": errors}), "")?;
+            output.print(&json!({"valid": false, "errors": rows(&faults)}), "")?;
             Err(anyhow::anyhow!(faults.render(&file.display().to_string(), &source)))
         }
     }
+}
+
+/// The list itself, the result that holds it, or the whole response.
+fn listing(path: &Path, limit: policy_file::Limit) -> Result<policy::Listing> {
+    let text = policy_file::read(path, limit)?;
+    let within =
+        |json, key| content::json::Object::parse(json).ok().and_then(|object| object.borrow(key)).unwrap_or(json);
+    policy::Listing::parse(within(within(&text, "result"), "tools").into())
+        .with_context(|| format!("{} is not a list of tools", path.display()))
+}
+
+fn warn(warnings: &str) {
+    warnings.lines().for_each(|line| eprintln!("{}", crate::output::visible(line, &[])));
 }
 
 fn percent(text: &str) -> Result<u32, &'static str> {

@@ -92,7 +92,7 @@ impl Watcher {
                 file_name,
                 ..Default::default()
             };
-            self.control.apply("run", request).await?;
+            self.control.apply("run", request).await?.warnings.lines().for_each(|warning| tracing::warn!("{warning}"));
         }
         store.save_watched_file(&name, &self.path(), &source).await?;
         self.policy = name;

@@ -9,6 +9,7 @@ mod limits;
 mod params;
 mod selectors;
 mod tools;
+mod trust;
 mod upstreams;
 
 use std::{thread, time::Duration};
@@ -43,14 +44,17 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
     }
     let identity = identity::compile(&document.identity, faults);
     let upstreams = upstreams::compile(&document.upstreams, faults);
-    let mut tools = tools::compile(document, faults);
+    let content = trust::content(&document.content, None, faults);
+    let known_targets = trust::known_targets(&document.known_targets, faults);
+    let mut tools = tools::compile(document, &content, faults);
     let known = arguments::Known::new(&tools, catalog);
     tools::check_arguments(document, &tools, &known, faults);
     let conversation = conversation::compile(document, &tools, faults);
 
-    let selecting = selectors::Selecting::new(&tools, &known);
+    let mut selecting = selectors::Selecting::new(&tools, &known);
     let rules = selectors::rules(&document.rules, &selecting, faults);
     let limits = limits::compile(&document.limits, &selecting, faults);
+    selecting.is_for_approval = true;
     let asks = approvals::asks(document, &selecting, faults);
     let approvals = approvals::settings(&document.approvals, faults);
     let audit = Audit {
@@ -76,6 +80,9 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
         conversation,
         approvals,
         audit,
+        content,
+        known_targets,
+        checks_provenance: tools.list.iter().any(crate::Tool::is_scrutinised),
         tools,
         rules,
         asks,

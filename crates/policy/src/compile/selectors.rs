@@ -53,6 +53,8 @@ pub(super) struct Selecting<'a> {
     tools: &'a Tools,
     known: &'a Known,
     by_action: HashMap<&'a str, Selected>,
+    /// Conditions may read `risk`.
+    pub(super) is_for_approval: bool,
 }
 
 impl<'a> Selecting<'a> {
@@ -61,7 +63,7 @@ impl<'a> Selecting<'a> {
         for (index, tool) in tools.list.iter().enumerate() {
             tool.action.iter().for_each(|action| by_action.entry(action.as_str()).or_default().push(index));
         }
-        Self { tools, known, by_action }
+        Self { tools, known, by_action, is_for_approval: false }
     }
 
     pub(super) fn compile(&self, written: &Selectors, place: Place, faults: &mut Diagnostics) -> (Selector, Selected) {
@@ -120,6 +122,9 @@ impl<'a> Selecting<'a> {
         faults: &mut Diagnostics,
     ) -> Option<Expression> {
         let expression = faults.ok(place, Expression::compile(source, wanted))?;
+        if expression.uses.risk && !self.is_for_approval {
+            faults.add(place, crate::vars::ONLY_FOR_APPROVAL);
+        }
         for argument in &expression.uses.arguments {
             faults.check(place, self.known.check(argument, selected));
         }

@@ -4,7 +4,7 @@ use breaker::Settings;
 
 use super::arguments::Known;
 use crate::{
-    Diagnostics, Requirement, Tool,
+    Content, Diagnostics, Requirement, Tool,
     diagnostic::unknown,
     document::{self, Document},
     glob,
@@ -19,16 +19,22 @@ const KEEP_KEYS: Duration = Duration::from_secs(24 * 3600);
 const MAX_RETRIES: u32 = 10;
 const IN_AGENT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub(super) fn compile(document: &Document, faults: &mut Diagnostics) -> Tools {
+pub(super) fn compile(document: &Document, content: &Content, faults: &mut Diagnostics) -> Tools {
     let breaker = super::breaker::compile(&document.breaker, Settings::default(), faults);
-    Tools::new(document.tools.iter().map(|(name, tool)| compile_one(document, name, tool, breaker, faults)).collect())
+    Tools::new(
+        document
+            .tools
+            .iter()
+            .map(|(name, tool)| compile_one(document, name, tool, (breaker, content), faults))
+            .collect(),
+    )
 }
 
 fn compile_one(
     document: &Document,
     name: &At<String>,
     written: &document::Tool,
-    breaker: Settings,
+    (breaker, content): (Settings, &Content),
     faults: &mut Diagnostics,
 ) -> Tool {
     let is_glob = glob::is_glob(name);
@@ -56,7 +62,8 @@ fn compile_one(
         .map(|max| (max, "conversation.max_calls_per_tool".into())));
     let usual_timeout = if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
     let timeout = super::duration_or(&written.timeout, usual_timeout, faults);
-    for place in [written.retries.place(), written.fallback.place()].into_iter().flatten() {
+    for place in [written.retries.place(), written.fallback.place(), written.description.place()].into_iter().flatten()
+    {
         if written.upstream.get().is_none() {
             faults.add(place, "this is for a tool that has an `upstream`");
         }
@@ -73,8 +80,12 @@ fn compile_one(
         faults.add(key.place, "name the arguments that make the key, such as `[order_id]`");
     }
     let names = |names: &[At<String>]| names.iter().map(|name| name.value.clone()).collect::<Vec<_>>();
+    let mut fixed_args = Vec::new();
     let set_args = written.set_args.iter().filter_map(|(name, value)| {
-        Some((name.value.clone(), faults.ok(value.place, ValueTemplate::parse(value, &mut |_| {}))?))
+        let mut is_fixed = true;
+        let template = ValueTemplate::parse(value, &mut |template| is_fixed &= template.arguments().next().is_none());
+        fixed_args.extend(is_fixed.then(|| name.value.clone()));
+        Some((name.value.clone(), faults.ok(value.place, template)?))
     });
     let set_args = set_args.collect();
     let (params, params_validator) = super::params::compile(&written.params, faults);
@@ -82,6 +93,13 @@ fn compile_one(
         name: name.value.clone(),
         effect: written.effect,
         returns: written.returns,
+        targets: super::trust::targets(written, faults),
+        provenance: written.provenance.value().unwrap_or(document.provenance),
+        is_sensitive: written.sensitive,
+        content: super::trust::content(&written.content, Some(content), faults),
+        description: written.description.value(),
+        place: name.place,
+        fixed_args,
         upstream: written.upstream.value(),
         timeout,
         breaker: super::breaker::compile(&written.breaker, breaker.for_timeout(timeout), faults),
@@ -117,6 +135,9 @@ pub(super) fn check_arguments(document: &Document, tools: &Tools, known: &Known,
     for (index, (written, tool)) in document.tools.values().zip(&tools.list).enumerate() {
         let mut check = |place, argument: &str, index| faults.check(place, known.check(argument, &[index]));
         written.params.keys().for_each(|name| check(name.place, name, index));
+        for (target, path) in tool.targets.iter().zip(&written.targets).filter(|(target, _)| target.argument() != "*") {
+            check(path.place, target.argument(), index);
+        }
         let key = written.idempotency.get().and_then(|idempotency| idempotency.key.get());
         key.iter().flat_map(|key| key.iter()).for_each(|name| check(name.place, name, index));
         for (resource, place) in tool.resource.iter().zip(written.resource.place()) {

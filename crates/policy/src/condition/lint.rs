@@ -46,6 +46,7 @@ pub(crate) struct Uses {
     pub(crate) variables: bool,
     /// It reads `args` or `now`, so it can differ between two calls of one caller.
     pub(crate) args: bool,
+    pub(crate) risk: bool,
     /// Top-level arguments, by name.
     pub(crate) arguments: Vec<String>,
     /// The dotted paths whose values it reads.
@@ -129,13 +130,18 @@ impl<'a> Linter<'a> {
             [root, ..] if self.locals.contains(root) => return Ok(Type::Unknown),
             [name] if TYPE_NAMES.contains(name) => return Ok(Type::Unknown),
             ["args", argument, ..] => self.uses.arguments.push((*argument).into()),
+            ["risk"] | ["risk", "score" | "tainted"] => self.uses.risk = true,
+            ["risk", fields @ ..] => {
+                return Err(unknown("field of `risk`", &fields.join("."), crate::vars::RISK_FIELDS));
+            }
             _ => check_path(keys)?,
         }
         self.uses.variables = true;
         self.uses.args |= matches!(keys, ["args" | "now", ..]);
         Ok(match keys {
             ["caller", "roles" | "scopes"] => Type::List,
-            ["caller", "delegation_depth"] => Type::Number,
+            ["caller", "delegation_depth"] | ["risk", "score"] => Type::Number,
+            ["risk", "tainted"] => Type::Bool,
             ["caller", "user" | "tenant" | "agent" | "client"] | ["tool", _] => Type::Text,
             ["now"] => Type::Time,
             _ => Type::Unknown,

@@ -13,7 +13,7 @@ use cel::{
 use chrono::DateTime;
 use serde_json::Value;
 
-use crate::vars::{CALLER_FIELDS, Found, TOOL_FIELDS, Vars};
+use crate::vars::{CALLER_FIELDS, Found, RISK_FIELDS, TOOL_FIELDS, Vars};
 
 pub(super) struct Scope<'a> {
     vars: &'a Vars<'a>,
@@ -42,6 +42,7 @@ impl VariableResolver for Scope<'_> {
                 return Some(CowVal::Borrowed(self.claims.get_or_init(|| json(&self.vars.caller.claims)).as_ref()));
             }
             "caller" => self.record("caller", &CALLER_FIELDS),
+            "risk" => self.record("risk", &RISK_FIELDS),
             "tool" => self.record("tool", &TOOL_FIELDS),
             // A listing outlives the moment, so for one the time is as unknown as the arguments.
             "now" if self.vars.args.is_none() => return None,
@@ -61,6 +62,7 @@ fn convert(found: Found<'_>) -> Box<dyn Val + '_> {
             Box::new(CelList::from(texts.iter().map(|text| convert(Found::Text(text))).collect::<Vec<_>>()))
         }
         Found::Count(count) => Box::new(CelInt::from(i64::from(count))),
+        Found::Flag(flag) => Box::new(CelBool::from(flag)),
         Found::Json(value) => json(value),
     }
 }

@@ -1,22 +1,24 @@
 //! The policy as it is written. The doc comments here are what editors show.
 
-use std::{borrow::Cow, fmt};
-
 use indexmap::IndexMap;
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor, value::MapAccessDeserializer},
-};
+use schemars::JsonSchema;
+use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::audit::Audit;
 pub(crate) use self::risk::{Approval, Approvals, Idempotency, Queue};
-pub use self::{audit::Results, risk::Format, trust::Returns};
+use self::shorthand::{OrName, Shorthand};
+pub(crate) use self::trust::{Content, Pattern};
+pub use self::{
+    audit::Results,
+    risk::Format,
+    trust::{OnInjection, Provenance, Returns},
+};
 use crate::located::{At, Maybe};
 
 mod audit;
 mod risk;
+mod shorthand;
 mod trust;
 
 pub(crate) type Named<T> = IndexMap<At<String>, T>;
@@ -46,6 +48,11 @@ pub(crate) struct Document {
     pub(crate) limits: Named<Limit>,
     #[serde(default)]
     pub(crate) conversation: Conversation,
+    #[serde(default)]
+    pub(crate) provenance: Provenance,
+    /// Targets and links that need nothing to vouch for them, such as `*@example.com`.
+    #[serde(default)]
+    pub(crate) known_targets: Names,
     #[serde(default)]
     pub(crate) content: Content,
     #[serde(default)]
@@ -130,6 +137,17 @@ pub(crate) struct Tool {
     pub(crate) effect: Effect,
     #[serde(default)]
     pub(crate) returns: Returns,
+    /// The arguments that say to whom or to what, such as `recipient` or `items.sku`.
+    #[serde(default)]
+    pub(crate) targets: Names,
+    #[serde(default)]
+    pub(crate) provenance: Maybe<Provenance>,
+    /// It returns private data. Its calls raise a conversation's `risk.score`.
+    #[serde(default)]
+    pub(crate) sensitive: bool,
+    /// Shown to the model in place of the upstream's own.
+    #[serde(default)]
+    pub(crate) description: Maybe<String>,
     /// Without one, the tool runs inside the agent and is governed over gRPC.
     #[serde(default)]
     pub(crate) upstream: Maybe<String>,
@@ -153,7 +171,7 @@ pub(crate) struct Tool {
     pub(crate) params: Named<At<Value>>,
     /// Tools that must have succeeded earlier in the conversation.
     #[serde(default)]
-    pub(crate) requires: Vec<At<Requirement>>,
+    pub(crate) requires: Vec<At<OrName<FullRequirement>>>,
     #[serde(default)]
     pub(crate) max_calls_per_conversation: Maybe<u32>,
     /// Exempts the tool from loop detection.
@@ -201,9 +219,6 @@ impl Effect {
     }
 }
 
-/// A tool's name, or `{tool, same}`.
-pub(crate) struct Requirement(pub(crate) FullRequirement);
-
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct FullRequirement {
@@ -213,44 +228,12 @@ pub(crate) struct FullRequirement {
     pub(crate) same: Names,
 }
 
-impl<'de> Deserialize<'de> for Requirement {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
+impl Shorthand for FullRequirement {
+    const FORMS: &str = "a tool's name, or `{tool, same}`";
 
-        impl<'de> Visitor<'de> for Either {
-            type Value = FullRequirement;
-
-            fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-                formatter.write_str("a tool's name, or `{tool, same}`")
-            }
-
-            fn visit_str<E>(self, tool: &str) -> Result<Self::Value, E> {
-                Ok(FullRequirement { tool: tool.into(), same: Vec::new() })
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                FullRequirement::deserialize(MapAccessDeserializer::new(map))
-            }
-        }
-        deserializer.deserialize_any(Either).map(Self)
+    fn named(tool: String) -> Self {
+        Self { tool, same: Vec::new() }
     }
-}
-
-impl JsonSchema for Requirement {
-    fn schema_name() -> Cow<'static, str> {
-        "Requirement".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        json_schema!({"anyOf": [{"type": "string"}, generator.subschema_for::<FullRequirement>()]})
-    }
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub(crate) struct Content {
-    /// How deeply arguments may nest; a flat object is 1.
-    pub(crate) max_depth: Maybe<u32>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

@@ -23,6 +23,7 @@ fn vars<'a>(policy: &'a Policy, caller: &'a Caller, name: &'a str, args: Option<
         args,
         now_us: 1_800_000_000_000_000,
         unknown: &[],
+        risk: None,
     }
 }
 

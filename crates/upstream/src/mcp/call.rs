@@ -70,6 +70,10 @@ impl Dispatch for ToolCall<'_> {
         KeptResult { payload: reply.payload.clone(), is_error: reply.is_error, form: reply.member.into() }
     }
 
+    fn replace(&self, reply: Reply, cleaned: KeptResult) -> Reply {
+        Reply { status: reply.status, ..self.replay(cleaned) }
+    }
+
     fn replay(&self, KeptResult { payload, is_error, form }: KeptResult) -> Reply {
         let text = String::from_utf8_lossy(&payload);
         let text = match form.as_str() {

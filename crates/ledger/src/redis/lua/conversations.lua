@@ -2,27 +2,35 @@
 -- digests end to end; TOOLS is (digest, calls, failures, refused until) for each tool. Its facts are
 -- a sorted set under its own key plus ':f', in the same slot.
 
+-- WORDS_AT is when the lifetime of its words was last renewed, if it has any.
 local LAST_CALL, STOPPED_AT, FACTS, CALLS, REFUSALS, LATEST_CALLS, LATEST_TOOLS, TOOLS = 1, 2, 3, 4, 5, 6, 7, 8
-local TOOL_USE = DIGEST + 24
+local TAINTING, SENSITIVE, MARKS, LEARNT_AT, WORDS_AT = 9, 10, 11, 12, 13
+local TOOL_USE, RENEW_WORDS = DIGEST + 24, 3600000
 local conversations = {}
 
 local function with_fresh_caps(it)
-  return { it[LAST_CALL], it[STOPPED_AT], it[FACTS], 0, 0, '', '', '' }
+  return { it[LAST_CALL], it[STOPPED_AT], it[FACTS], 0, 0, '', '', '', unpack(it, TAINTING, WORDS_AT) }
 end
 
 local function conversation(key, idle)
   local it = conversations[key]
   if not it then
     it = held[key] and cmsgpack.unpack(held[key])
-    if not it or now >= it[LAST_CALL] + KEEP then it = with_fresh_caps({ now, false, 0 }) end
+    if not it or now >= max(it[LAST_CALL], it[LEARNT_AT]) + KEEP then
+      it = { now, false, 0, 0, 0, '', '', '', 0, 0, 0, 0, false }
+    end
     conversations[key] = it
   end
   if idle and now >= it[LAST_CALL] + idle then return with_fresh_caps(it) end
   return it
 end
 
-local function put_conversation(key, it)
-  local lifetime = it[LAST_CALL] + KEEP - now
+local function put_conversation(key, it, has_new_words)
+  local lifetime = max(it[LAST_CALL], it[LEARNT_AT]) + KEEP - now
+  if has_new_words or it[WORDS_AT] and now >= it[WORDS_AT] + RENEW_WORDS then
+    it[WORDS_AT] = now
+    for _, ending in pairs(WORD_KEYS) do call('PEXPIRE', key .. ending, KEEP + RENEW_WORDS) end
+  end
   conversations[key] = it
   put(key, cmsgpack.pack(it), lifetime)
   if it[FACTS] > 0 then call('PEXPIRE', key .. ':f', lifetime) end
@@ -55,6 +63,21 @@ local function check_loops(latest, digest, repeats, cycles)
   end
 end
 
+local function is_tainted(it)
+  return it[TAINTING] > 0 or it[MARKS] % 2 == 1
+end
+
+-- Kept in the operation, so that its check and its reading share one search.
+local function doubts(key, it, op)
+  op.doubts = op.doubts or op[14] and is_tainted(it) and unvouched(key, it[WORDS_AT], op[14][2]) or 0
+  return op.doubts
+end
+
+local function past(key, it, op, failures)
+  local marks = it[TAINTING] > 0 and bit.bor(it[MARKS], 1) or it[MARKS]
+  return min(failures, 255) + 256 * (marks + 256 * (min(it[SENSITIVE], 255) + 256 * doubts(key, it, op)))
+end
+
 function check.Turn(key, op)
   local it = conversation(key, op[3])
   local position, calls, _, refused_until = tool_use(it, op[1])
@@ -69,7 +92,14 @@ function check.Turn(key, op)
     if sub(it[LATEST_TOOLS], -#run * DIGEST) == table.concat(run) then return { Sequence = index - 1 } end
   end
   if op[11] and it[FACTS] > 0 and call('ZSCORE', key .. ':f', op[11]) then return 'Unknown' end
-  if op[2] then return check_loops(it[LATEST_CALLS], op[2], op[6], op[7]) end
+  local loop, gate = op[2] and check_loops(it[LATEST_CALLS], op[2], op[6], op[7]), op[14] and op[14][1]
+  if loop then return loop end
+  if gate == 'Always' and is_tainted(it) or gate == 'IfUnvouched' and doubts(key, it, op) > 0 then return 'Doubt' end
+end
+
+function look.Turn(key, op)
+  local it = conversation(key, op[3])
+  return past(key, it, op, (select(3, tool_use(it, op[1]))))
 end
 
 local function remember(latest, digest, needed)
@@ -79,12 +109,15 @@ end
 function commit.Turn(key, op)
   local it = conversation(key, op[3])
   local position, calls, failures, refused_until = tool_use(it, op[1])
+  local reading = past(key, it, op, failures)
+  if op[12] then it[TAINTING] = it[TAINTING] + 1 end
+  if op[13] then it[SENSITIVE] = it[SENSITIVE] + 1 end
   it[LAST_CALL], it[CALLS] = max(now, it[LAST_CALL]), it[CALLS] + 1
   if op[2] then it[LATEST_CALLS] = remember(it[LATEST_CALLS], op[2], max(op[6], 4 * op[7])) end
   if op[8] > 0 then it[LATEST_TOOLS] = remember(it[LATEST_TOOLS], op[1], op[8]) end
   put_tool_use(it, position, op[1], calls + 1, failures, refused_until)
   put_conversation(key, it)
-  return failures
+  return reading
 end
 
 local function forget(latest, digest)
@@ -100,6 +133,8 @@ function refund.Turn(key, op)
   local it = conversation(key)
   local position, calls, failures, refused_until = tool_use(it, op[1])
   it[CALLS] = max(it[CALLS] - 1, 0)
+  if op[12] then it[TAINTING] = max(it[TAINTING] - 1, 0) end
+  if op[13] then it[SENSITIVE] = max(it[SENSITIVE] - 1, 0) end
   if position then put_tool_use(it, position, op[1], max(calls - 1, 0), failures, refused_until) end
   if op[2] then it[LATEST_CALLS] = forget(it[LATEST_CALLS], op[2]) end
   if op[8] > 0 then it[LATEST_TOOLS] = forget(it[LATEST_TOOLS], op[1]) end
@@ -128,6 +163,24 @@ function commit.Success(key, op)
     call('ZADD', facts, it[FACTS], fact)
   end
   if it[FACTS] > MAX_FACTS then call('ZREMRANGEBYRANK', facts, 0, -MAX_FACTS - 1) end
+  put_conversation(key, it)
+  return 0
+end
+
+function commit.Learn(key, op)
+  local it, has_forgotten, is_new = conversation(key), false, false
+  if op[2] ~= '' then
+    if not it[WORDS_AT] then call('DEL', key .. ':v', key .. ':u') end
+    has_forgotten, is_new = append_words(key, op[2], op[3])
+  end
+  it[MARKS], it[LEARNT_AT] = bit.bor(it[MARKS], op[1], has_forgotten and 2 or 0), max(now, it[LEARNT_AT])
+  put_conversation(key, it, is_new)
+  return 0
+end
+
+function commit.Untaint(key)
+  local it = conversation(key)
+  it[TAINTING] = max(it[TAINTING] - 1, 0)
   put_conversation(key, it)
   return 0
 end

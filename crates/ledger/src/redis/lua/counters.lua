@@ -59,6 +59,10 @@ function check.Count(key, op)
   return { Wait = max(counted_until(span, at) - now, 0) }
 end
 
+function look.Count(key, op)
+  return (select(2, live_counter(key, op[1])))
+end
+
 function commit.Count(key, op)
   local span = op[1]
   local counter, used, first = live_counter(key, span)

@@ -10,7 +10,7 @@
 -- at the end. Every write sets an expiry.
 
 local request = cmsgpack.unpack(ARGV[1])
-local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER = unpack(request[1], 1, 8)
+local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER, WORD_BYTES = unpack(request[1], 1, 9)
 local steps = request[2]
 
 local call, floor, ceil, max, min = redis.call, math.floor, math.ceil, math.max, math.min
@@ -44,4 +44,4 @@ local function put(key, value, lifetime)
   held[key], lifetimes[key] = value, lifetime
 end
 
-local check, commit, refund = {}, {}, {}
+local check, look, commit, refund = {}, {}, {}, {}

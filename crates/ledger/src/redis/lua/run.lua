@@ -28,6 +28,11 @@ local function run(mode, ops, base)
       readings[index] = commit[kind](KEYS[base + index], op)
     end
     put(step_key, cmsgpack.pack(now, readings), STEP_MEMORY)
+  else
+    for index = 1, #ops do
+      local kind, op = next(ops[index])
+      readings[index] = look[kind] and look[kind](KEYS[base + index], op) or 0
+    end
   end
   return { Applied = readings }
 end

@@ -143,6 +143,7 @@ impl Timeline {
             "" => line("allowed", &by),
             code => line(if it.observed { "would refuse" } else { "refused" }, &format!("{code}, {by}")),
         }
+        line("tainted", if it.tainted { "the conversation had read untrusted content" } else { "" });
         line("model told", &it.message);
         line("approval", &it.approval_id);
         it.alerts.iter().for_each(|alert| line("alert", alert));
@@ -157,6 +158,9 @@ impl Timeline {
                 );
                 line("detail", &outcome.detail);
                 line("result", &outcome.result);
+                line("cleaning", &outcome.cleaning.join(", "));
+                line("model got", &outcome.code);
+                outcome.alerts.iter().for_each(|alert| line("alert", alert));
             }
             None if it.was_let_through() => line("unfinished", "it has not been seen to end"),
             None => {}

@@ -1,0 +1,123 @@
+//! Truncation. Each function returns `None` for what fits already.
+
+use serde_json::value::RawValue;
+
+use super::{SIGNATURE, STRUCTURED, text_block};
+use crate::{
+    json::{self, Object},
+    tokens,
+};
+
+/// Below this, a value is kept whole or left out.
+const MAX_DEPTH: usize = 16;
+/// A string with no more tokens than this is never cut: it may be an id, or one of a schema's choices.
+const SHORT: u64 = 24;
+
+pub(super) fn text(text: &str, max: u64) -> Option<String> {
+    let (all, head) = (tokens::estimate(text.as_bytes()), tokens::head(text, max));
+    (head.len() < text.len()).then(|| format!("{head}\n{}", note(max, all)))
+}
+
+/// Of an MCP result. A model is shown the text or the structure, so each may have `max`.
+pub(super) fn result(result: &str, max: u64) -> Option<String> {
+    let mut object = Object::parse(result).ok()?;
+    let all = |json: Option<&str>| tokens::estimate(json.unwrap_or_default().as_bytes());
+    let structured = object.borrow(STRUCTURED).and_then(|json| structure(json, max));
+    let blocks: Vec<&RawValue> = serde_json::from_str(object.borrow("content").unwrap_or("[]")).unwrap_or_default();
+    let (mut kept, mut left, mut total, mut is_cut) = (Vec::new(), max, 0, false);
+    for block in blocks {
+        let mut has_text = false;
+        let cut = json::walk(block.get(), |scalar| {
+            let text = (scalar.is_at(&["text"]) || scalar.is_at(&["resource", "text"])).then(|| scalar.text())?;
+            let (tokens, head) = (tokens::estimate(text.as_bytes()), tokens::head(&text, left));
+            (has_text, total, left) = (true, total + tokens, left.saturating_sub(tokens));
+            (head.len() < text.len()).then(|| json::quote(head))
+        });
+        kept.extend((!is_cut || !has_text).then(|| cut.clone().unwrap_or_else(|| block.get().into())));
+        is_cut |= cut.is_some();
+    }
+    if !is_cut && structured.is_none() {
+        return None;
+    }
+    kept.push(text_block(&note(max, if is_cut { total } else { all(object.get(STRUCTURED)) })));
+    object.set("content", format!("[{}]", kept.join(",")));
+    structured.into_iter().for_each(|structured| object.set(STRUCTURED, structured));
+    Some(object.text().into_owned())
+}
+
+/// JSON stays JSON: lists lose their last items and strings their ends, and the note stands in one more member or item.
+pub(super) fn structure(json: &str, max: u64) -> Option<String> {
+    let all = tokens::estimate(json.as_bytes());
+    let mut cut = Cut { left: max, note: note(max, all), has_told: false, has_dropped: false };
+    let shorter = (all > max).then(|| cut.value(json, 0)).filter(|shorter| shorter.len() < json.len())?;
+    if cut.has_told && !cut.has_dropped {
+        return Some(shorter);
+    }
+    let (note, (body, close)) = (json::quote(&cut.note), shorter.split_at_checked(shorter.len() - 1)?);
+    let comma = if body.len() > 1 { "," } else { "" };
+    Some(if close == "}" {
+        format!(r#"{body}{comma}"pawlgate/truncated":{note}}}"#)
+    } else {
+        format!("{body}{comma}{note}]")
+    })
+}
+
+fn note(kept: u64, all: u64) -> String {
+    format!(
+        "[truncated{SIGNATURE}: this is about the first {kept} of {all} tokens, and the rest is cut. Narrow your query, or ask for one part at a time.]"
+    )
+}
+
+struct Cut {
+    left: u64,
+    note: String,
+    has_told: bool,
+    has_dropped: bool,
+}
+
+impl Cut {
+    fn value(&mut self, json: &str, depth: usize) -> String {
+        let (json, tokens) = (json.trim(), tokens::estimate(json.as_bytes()));
+        let shorter = (tokens > self.left.max(SHORT)).then(|| self.shorter(json, depth)).flatten();
+        self.left = self.left.saturating_sub(if shorter.is_some() { 0 } else { tokens });
+        shorter.unwrap_or_else(|| json.into())
+    }
+
+    fn shorter(&mut self, json: &str, depth: usize) -> Option<String> {
+        if let Some(text) = json::string(json) {
+            let head = tokens::head(&text, std::mem::take(&mut self.left));
+            let note = if std::mem::replace(&mut self.has_told, true) {
+                format!("[truncated{SIGNATURE}]")
+            } else {
+                self.note.clone()
+            };
+            return Some(json::quote(&format!("{head}\n{note}")));
+        }
+        let members: Vec<(String, &str)> = match json.as_bytes().first()? {
+            b'[' => serde_json::from_str::<Vec<&RawValue>>(json)
+                .ok()?
+                .into_iter()
+                .map(|item| (String::new(), item.get()))
+                .collect(),
+            b'{' => {
+                Object::parse(json).ok()?.into_members().map(|(key, value)| (json::quote(&key) + ":", value)).collect()
+            }
+            _ => return None,
+        };
+        // A record keeps all of its keys, which a schema may require. A map with many does not.
+        let (is_record, count) = (json.starts_with('{') && members.len() <= 64, members.len());
+        let mut kept = Vec::new();
+        for (key, value) in members.into_iter().take(if depth < MAX_DEPTH { usize::MAX } else { 0 }) {
+            if !is_record
+                && (self.left == 0
+                    || !kept.is_empty() && tokens::estimate(value.as_bytes()) > self.left && value.len() < 4096)
+            {
+                break;
+            }
+            self.left = self.left.saturating_sub(tokens::estimate(key.as_bytes()));
+            kept.push(key + &self.value(value, depth + 1));
+        }
+        self.has_dropped |= kept.len() < count;
+        Some(if json.starts_with('{') { format!("{{{}}}", kept.join(",")) } else { format!("[{}]", kept.join(",")) })
+    }
+}

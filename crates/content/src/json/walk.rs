@@ -1,0 +1,70 @@
+use std::borrow::Cow;
+
+/// A key, a string or a number.
+pub struct Scalar<'a, 'p> {
+    /// The keys that lead to it. Lists leave no trace here, and a key's own path is that of its object.
+    pub path: &'p [Cow<'a, str>],
+    /// As it is written.
+    pub json: &'a str,
+    pub is_key: bool,
+}
+
+impl<'a> Scalar<'a, '_> {
+    pub fn is_string(&self) -> bool {
+        self.json.starts_with('"')
+    }
+
+    /// A string that does not decode, for a lone surrogate, keeps its escapes.
+    pub fn text(&self) -> Cow<'a, str> {
+        super::string(self.json).unwrap_or_else(|| self.json.trim_matches('"').into())
+    }
+
+    pub fn is_at(&self, path: &[&str]) -> bool {
+        !self.is_key && self.path == path
+    }
+}
+
+/// Shows `edit` each scalar of `json`, which must be valid, and puts any JSON text that it returns in its place. All
+/// else keeps its bytes. It does not recurse, so no depth is too much for it. `None` if nothing has changed.
+pub fn walk<'a>(json: &'a str, mut edit: impl FnMut(Scalar<'a, '_>) -> Option<String>) -> Option<String> {
+    let (bytes, mut at, mut done, mut edited) = (json.as_bytes(), 0, 0, String::new());
+    // For each open object or list, how long the path was at its start, and whether it is an object.
+    let (mut path, mut open, mut expects_key) = (Vec::new(), Vec::<(usize, bool)>::new(), false);
+    while let Some(&byte) = bytes.get(at) {
+        let length = match byte {
+            b'"' => string_length(bytes.get(at..)?),
+            b'-' | b'0'..=b'9' => bytes
+                .get(at..)?
+                .iter()
+                .take_while(|byte| matches!(byte, b'-' | b'+' | b'.' | b'e' | b'E' | b'0'..=b'9'))
+                .count(),
+            _ => {
+                match byte {
+                    b'{' | b'[' => open.push((path.len(), byte == b'{')),
+                    b',' | b'}' | b']' => path.truncate(open.last()?.0),
+                    _ => {}
+                }
+                open.pop_if(|_| matches!(byte, b'}' | b']'));
+                expects_key =
+                    if matches!(byte, b'{' | b',' | b'}') { byte != b'}' && open.last()?.1 } else { expects_key };
+                at += 1;
+                continue;
+            }
+        };
+        let scalar = Scalar { path: &path, json: json.get(at..at + length)?, is_key: std::mem::take(&mut expects_key) };
+        let key = scalar.is_key.then(|| scalar.text());
+        if let Some(new) = edit(scalar) {
+            edited.reserve(json.len() - done + new.len());
+            edited.extend([json.get(done..at)?, &new]);
+            done = at + length;
+        }
+        path.extend(key);
+        at += length;
+    }
+    (done > 0).then(|| edited + json.get(done..).unwrap_or_default())
+}
+
+fn string_length(bytes: &[u8]) -> usize {
+    let is_escaped = |at: usize| bytes.split_at(at).0.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
+    memchr::memchr_iter(b'"', bytes).skip(1).find(|&at| !is_escaped(at)).map_or(bytes.len(), |end| end + 1)
+}

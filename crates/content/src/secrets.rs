@@ -1,0 +1,90 @@
+//! Finds secrets in text by their shapes, and by the names before them.
+
+use std::{ops::Range, sync::LazyLock};
+
+use regex::Regex;
+
+use crate::{
+    part,
+    screen::Anchors,
+    sketch::{Sketch, add_region},
+};
+
+/// Group 1, where a pattern has one, is the part to mask.
+const SHAPES: &[&str] = &[
+    r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
+    r"pawl_[a-z]+_[\w.-]{20,}",
+    r"(?:AKIA|ASIA)[0-9A-Z]{16}",
+    r"gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|npm_\w{30,}|hf_\w{30,}",
+    r"\bsk-[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|whsec_\w{20,}",
+    r"xox[abeprs]-[\w-]{10,}",
+    r"AIza[\w-]{35}",
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?u:(?s).*?)(?:-----END [A-Z ]*PRIVATE KEY-----|$)",
+];
+const SHAPES_IN_CONTEXT: &[&str] = &[
+    r"(?:[Bb]earer|BEARER) +([\w.~+/=-]{16,})",
+    r"--(?:password|secret|token|api-key) +(?u:([^\s-]\S*))",
+    r#"(?i:authorization|cookie)\\?["']? *[=:] *\\?["']?(?i:(?:bearer|basic|token) +)?(?u:([^"'\\\r\n]+))"#,
+    r"://[\w.%-]*:((?u:[^\s/@])+)@",
+    concat!(
+        r"(?:(?i:(?:passw(?:or)?d|passphrase|secret)(?:[_-]\w{1,12}|\d)?|pwd|token|credentials?|(?:api|access|secret|private)[_-]?key)|(?u:密码|口令))",
+        r#"\\?["']? *(?:[=:]|(?u:：)) *(?u:\\"([^"]+)|"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'&,;，。]+))"#,
+    ),
+];
+
+#[expect(clippy::expect_used, reason = "the patterns are constants, and the tests compile them")]
+static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(&format!("(?-u){}", [SHAPES, SHAPES_IN_CONTEXT].concat().join("|"))).expect("valid patterns")
+});
+
+/// Every shape that need not be a long run has one of these near its start.
+static ANCHORS: LazyLock<Anchors> = LazyLock::new(|| {
+    Anchors::new(&[
+        "pass", "pwd", "secr", "toke", "cred", "key", "authoriz", "cookie", "bearer", "xox", "://", "-----b", "密码",
+        "口令",
+    ])
+});
+
+/// Below this, the patterns themselves are quicker than a sketch.
+const SHORT: usize = 256;
+
+pub(crate) fn is_in(text: &str) -> bool {
+    if text.len() < SHORT { PATTERNS.is_match(text) } else { !find(text).is_empty() }
+}
+
+pub(crate) fn find(text: &str) -> Vec<Range<usize>> {
+    if text.len() < SHORT { find_slowly(text) } else { find_in(&Sketch::of(text)) }
+}
+
+pub(crate) fn find_slowly(text: &str) -> Vec<Range<usize>> {
+    PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range())).collect()
+}
+
+pub(crate) fn find_in(sketch: &Sketch) -> Vec<Range<usize>> {
+    let (text, mut near) =
+        (sketch.text, Vec::from_iter(sketch.long_runs.iter().map(|run| run.start.saturating_sub(1)..run.end + 1)));
+    ANCHORS.each(&sketch.lower, |_, at| {
+        let (before, from) = sketch.lower.split_at(at);
+        // A name counts only as a flag, or before a colon or an equals sign.
+        let assigns = from.iter().take(32).any(|byte| matches!(byte, b':' | b'=' | 0x9a))
+            || before.iter().rev().take(6).any(|&byte| byte == b'-');
+        if assigns || matches!(from.first(), Some(b'b' | b'x' | b'-')) {
+            near.push(at.saturating_sub(10)..at + 96);
+        }
+    });
+    near.sort_unstable_by_key(|region| region.start);
+    let (mut regions, mut spans, mut done) = (Vec::new(), Vec::new(), 0);
+    near.into_iter().for_each(|region| add_region(&mut regions, region));
+    for region in regions {
+        let (mut from, window) = (text.floor_char_boundary(region.start.max(done)), part(text, 0..region.end));
+        // A match that is found in the window is made again on the whole text, where it may go on.
+        while let Some(found) = (from < window.len()).then(|| PATTERNS.find_at(window, from)).flatten()
+            && let Some(groups) = PATTERNS.captures_at(text, found.start())
+        {
+            spans.extend(groups.iter().flatten().last().map(|secret| secret.range()));
+            done = groups.get_match().end();
+            from = done;
+        }
+    }
+    spans
+}

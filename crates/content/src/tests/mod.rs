@@ -1,0 +1,4 @@
+mod cleaning;
+mod estimates;
+mod reading;
+mod screening;

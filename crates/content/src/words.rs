@@ -1,0 +1,107 @@
+//! Words, as provenance compares them. An address, a link or a path is one word, so none matches part of another.
+
+use std::borrow::Cow;
+
+/// Gives `see` each word of `text`, and `None` at the end of each line.
+pub fn each<'a>(text: &'a str, mut see: impl FnMut(Option<Cow<'a, str>>)) {
+    let (mut start, mut is_address) = (0, false);
+    for (at, char) in text.char_indices().chain([(text.len(), '\n')]) {
+        let parts = match char {
+            'a'..='z' | 'A'..='Z' | '0'..='9' => false,
+            '/' | '@' => (is_address = true, false).1,
+            ':' | '=' => !is_address && !text.get(at..).is_some_and(|rest| rest.starts_with("://")),
+            _ => is_gap(char) || is_unspaced(char),
+        };
+        if parts {
+            let end = at + char.len_utf8();
+            let own = text.get(at..end).filter(|_| is_unspaced(char));
+            text.get(start..at)
+                .and_then(canonical)
+                .into_iter()
+                .chain(own.map(Cow::Borrowed))
+                .for_each(|word| see(Some(word)));
+            if char == '\n' {
+                see(None);
+            }
+            (start, is_address) = (end, false);
+        }
+    }
+}
+
+pub fn of(text: &str) -> Vec<Cow<'_, str>> {
+    let mut words = Vec::new();
+    each(text, |word| words.extend(word));
+    words
+}
+
+/// Whether the words of `value` say all that it does. Those of `*.log` or `$HOME` do not.
+pub fn spell(value: &str) -> bool {
+    let is_variable =
+        |(at, _)| !value.get(at + 1..).is_some_and(|rest: &str| rest.starts_with(|char: char| char.is_ascii_digit()));
+    !value.contains(['*', '|', ';', '`']) && !value.ends_with('?') && !value.match_indices('$').any(is_variable)
+}
+
+/// The links in `text`: whatever has a scheme, or begins with `www.`.
+pub fn links(text: &str) -> impl Iterator<Item = &str> {
+    let text = Some(text).filter(|text| {
+        text.contains("://") || text.as_bytes().windows(4).any(|four| four.eq_ignore_ascii_case(b"www."))
+    });
+    let ends = |char: char| {
+        char.is_whitespace() || matches!(char, '"' | '<' | '>' | '`' | '，' | '；' | '“' | '”' | '（' | '）' | '、')
+    };
+    let runs = text.into_iter().flat_map(move |text| text.split(ends)).flat_map(|run| run.split("]("));
+    runs.filter_map(|run| {
+        let scheme = run.find("://").map(|at| {
+            run.get(..at).unwrap_or_default().trim_end_matches(|char: char| char.is_ascii_alphanumeric()).len()
+        });
+        let www = run.as_bytes().windows(4).position(|four| four.eq_ignore_ascii_case(b"www."));
+        let link = run.get(scheme.into_iter().chain(www).min()?..)?;
+        // Chinese goes on without a space. Were that cut off before more of an address, the rest would go unseen.
+        let link = link.trim_end_matches(|char: char| {
+            is_unspaced(char) || is_gap(char) || matches!(char, '.' | ':' | '!' | '?' | '\'' | '_')
+        });
+        link.split_once("://").map_or(link.len() > "www.".len(), |(_, rest)| !rest.is_empty()).then_some(link)
+    })
+}
+
+/// Without the marks around it, a web link's scheme and `www.`, and case. A path keeps its case.
+pub fn canonical(word: &str) -> Option<Cow<'_, str>> {
+    if word.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit()) {
+        return (!word.is_empty()).then_some(word.into());
+    }
+    let mut word =
+        word.trim_start_matches(['\'', '‘', '#', '@', '$']).trim_end_matches(['\'', '’', '.', '!', '?', ':', '/']);
+    word = word.strip_suffix("'s").or(word.strip_suffix("’s")).unwrap_or(word);
+    for prefix in ["https://", "http://", "www."] {
+        word = word
+            .split_at_checked(prefix.len())
+            .filter(|(start, _)| start.eq_ignore_ascii_case(prefix))
+            .map_or(word, |(_, rest)| rest);
+    }
+    let (name, path) = word.split_at(word.find('/').unwrap_or(word.len()));
+    // The Kelvin sign is not a `k`.
+    let lower =
+        |char: char| char.to_lowercase().next().filter(|lower| lower.is_ascii() == char.is_ascii()).unwrap_or(char);
+    (!word.is_empty()).then(|| {
+        if name.contains(char::is_uppercase) {
+            name.chars().map(lower).chain(path.chars()).collect()
+        } else {
+            word.into()
+        }
+    })
+}
+
+fn is_gap(char: char) -> bool {
+    char.is_whitespace()
+        || matches!(char, ',' | ';' | '"' | '(' | ')' | '[' | ']' | '{' | '}' | '<' | '>' | '|' | '*' | '`')
+        || matches!(
+            char,
+            '“' | '”' | '—' | '…' | '«' | '»' | '\u{3001}'
+                ..='\u{3011}' | '，' | '：' | '；' | '！' | '？' | '（' | '）'
+        )
+}
+
+/// Of a script that has no spaces, in which each character counts as a word.
+fn is_unspaced(char: char) -> bool {
+    matches!(char, '\u{3040}'..='\u{30ff}' | '\u{3400}'..='\u{9fff}' | '\u{ac00}'..='\u{d7af}' | '\u{20000}'..='\u{2ffff}')
+}

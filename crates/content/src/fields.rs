@@ -8,10 +8,13 @@ use crate::escape;
 
 /// Longer YAML is too slow to read on the path of a call.
 const MAX_YAML: usize = 1 << 20;
+const CONSTANTS: [&str; 6] = ["null", "true", "false", "None", "True", "False"];
 
 /// `None` unless all of `text` is one structure.
 pub fn of(text: &str) -> Option<Vec<Cow<'_, str>>> {
-    of_literal(text).or_else(|| of_yaml(text))
+    let lines =
+        || text.trim().lines().try_fold(Vec::new(), |mut all, line| (all.extend(of_literal(line)?), Some(all)).1);
+    of_literal(text).or_else(lines).or_else(|| of_yaml(text))
 }
 
 /// Whether `field` is short enough to be a value, and not prose.
@@ -40,7 +43,11 @@ pub fn of_literal(text: &str) -> Option<Vec<Cow<'_, str>>> {
                     .find(|char: char| !char.is_ascii_alphanumeric() && !"._+-".contains(char))
                     .filter(|&length| length > 0)?;
                 is_value = true;
-                fields.extend(rest.get(..length).filter(|word| word.parse::<f64>().is_ok()).map(Cow::Borrowed));
+                fields.extend(
+                    rest.get(..length)
+                        .filter(|word| !CONSTANTS.contains(word) && rest.as_bytes().get(length) != Some(&b'('))
+                        .map(Cow::Borrowed),
+                );
             }
         }
         if is_value && after_value {
@@ -65,14 +72,30 @@ fn quoted(text: &str, quote: char) -> Option<(Cow<'_, str>, &str)> {
     }
 }
 
+/// A sentence with a colon in it is YAML too, and is told by its key.
 fn of_yaml(text: &str) -> Option<Vec<Cow<'_, str>>> {
-    let (mut fields, mut depth) = (Vec::new(), 0);
+    // For each open mapping, whether a key comes next.
+    let (mut fields, mut open) = (Vec::new(), Vec::<Option<bool>>::new());
     for event in Parser::new_from_str(Some(text).filter(|text| text.len() <= MAX_YAML)?) {
-        match event.ok()?.0 {
-            Event::Scalar { .. } if depth == 0 => return None,
+        let event = event.ok()?.0;
+        let is_node = matches!(
+            event,
+            Event::Scalar { .. } | Event::SequenceStart { .. } | Event::MappingStart { .. } | Event::Alias { .. }
+        );
+        let is_key = is_node
+            && open.last_mut().and_then(Option::as_mut).is_some_and(|is_next| std::mem::replace(is_next, !*is_next));
+        match event {
+            Event::Scalar { .. } if open.is_empty() => return None,
+            Event::Scalar { value, .. }
+                if is_key
+                    && crate::words::of(&value).len() > if open.len() == 1 && value.is_ascii() { 1 } else { 4 } =>
+            {
+                return None;
+            }
             Event::Scalar { value, .. } => fields.push(value),
-            Event::SequenceStart { .. } | Event::MappingStart { .. } => depth += 1,
-            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => depth -= 1,
+            Event::SequenceStart { .. } => open.push(None),
+            Event::MappingStart { .. } => open.push(Some(true)),
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => _ = open.pop(),
             _ => {}
         }
     }

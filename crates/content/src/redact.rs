@@ -25,6 +25,7 @@ pub struct Redactor {
     patterns: Vec<(String, Regex)>,
     /// Each with its keys, of which `*` stands for any.
     fields: Vec<(String, Vec<String>)>,
+    named: Vec<(String, regex::Regex)>,
 }
 
 macro_rules! pattern {
@@ -52,12 +53,16 @@ impl Detector {
     fn pattern(self) -> Option<&'static Regex> {
         match self {
             Self::Secrets => None,
-            Self::CardNumber => pattern!(r"[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){2}[ -]\d{1,4}|[ -]\d{6}[ -]\d{4,5})\b"),
+            Self::CardNumber => {
+                pattern!(r"[2-6]\d{3}(?:\d{9,15}|(?:[ -]\d{4}){2}[ -]\d{1,4}(?:[ -]\d{3})?|[ -]\d{6}[ -]\d{4,5})\b")
+            }
             Self::Iban => pattern!(r"[A-Z]{2}\d{2}(?: ?[A-Z\d]{4}){2,7}(?: ?[A-Z\d]{1,3})?\b"),
             Self::ChineseId => pattern!(r"[1-9]\d{5}(?:19|20)\d{2}(?:0[1-9]|1[0-2])[0-3]\d{4}[\dXx]\b"),
-            Self::Email => pattern!(r"\w[\w.+%'-]{0,63}@(?:[A-Za-z\d-]{1,63}\.){1,6}[A-Za-z]{2,24}\b"),
+            Self::Email => {
+                pattern!(r"(?u:[0-9A-Z_a-zÀ-ɏ][0-9A-Z_a-zÀ-ɏ.+%'-]{0,63})@(?:[A-Za-z\d-]{1,63}\.){1,6}[A-Za-z]{2,24}\b")
+            }
             Self::Phone => pattern!(
-                r"(?:\+[1-9](?:[ .-]?\(?\d\)?){7,14}|(?:\([2-9]\d{2}\) ?|[2-9]\d{2}[.-])\d{3}[.-]\d{4}|1[3-9]\d(?:[ -]?\d{4}){2}|0\d{2,3}(?:-\d{7,8}| \d{3,4} \d{4}))\b"
+                r"(?:\+[1-9](?:[ .-]?\(?\d\)?){7,14}|(?:\([2-9]\d{2}\) ?|[2-9]\d{2}[ .-])\d{3}[ .-]\d{4}|07\d{3} ?\d{6}|\(0\d{2,3}\) ?\d{7,8}|1[3-9]\d(?:[ -]?\d{4}){2}|0\d{2,3}(?:-\d{7,8}| \d{3,4} \d{4}))\b"
             ),
         }
     }
@@ -66,10 +71,14 @@ impl Detector {
     fn checked(self, found: &str) -> Option<usize> {
         let values = |text: &str| Vec::from_iter(text.chars().filter_map(|char| char.to_digit(36)));
         let passes = match self {
+            // What looks like a last group may be its security code.
             Self::CardNumber => {
                 let doubled =
                     |(place, digit): (usize, u32)| if place % 2 == 1 { digit * 2 % 10 + digit / 5 } else { digit };
-                values(found).into_iter().rev().enumerate().map(doubled).sum::<u32>() % 10 == 0
+                let mut ends = std::iter::once(found.len()).chain(Some(19).filter(|_| found.len() == 23));
+                return ends.find(|&end| {
+                    values(part(found, 0..end)).into_iter().rev().enumerate().map(doubled).sum::<u32>() % 10 == 0
+                });
             }
             Self::ChineseId => values(found).into_iter().fold(0, |sum, value| (2 * sum + value.min(10)) % 11) == 1,
             // A word in capitals after it looks like one more group.
@@ -91,18 +100,33 @@ impl Detector {
     }
 
     fn find(self, sketch: &Sketch, spans: &mut Vec<(Range<usize>, &str)>) {
-        let (text, mut near_at) = (sketch.text, Vec::new());
+        let (text, mut regions) = (sketch.text, Vec::new());
         let Some(pattern) = self.pattern() else {
             let found = secrets::find_in(sketch)
                 .into_iter()
                 .filter(|span| !is_cursor(part(text, span.start.saturating_sub(32)..span.start)));
             return spans.extend(found.map(|span| (span, self.name())));
         };
-        if self == Self::Email {
-            memchr::memchr_iter(b'@', text.as_bytes())
-                .for_each(|at| add_region(&mut near_at, at.saturating_sub(64)..text.len().min(at + 256)));
+        let digits = |run: &Range<usize>| part(text, run.clone()).bytes().filter(u8::is_ascii_digit).count();
+        let numbers = sketch.numbers.iter().filter(|run| match self {
+            Self::CardNumber => run.len() >= 13 && digits(run) >= 13,
+            Self::ChineseId => run.len() >= 17 && digits(run) >= 17,
+            _ => digits(run) >= 10 || part(text, (*run).clone()).contains('+'),
+        });
+        let mut add = |start: usize, end: usize| add_region(&mut regions, start..text.len().min(end));
+        match self {
+            Self::Email => memchr::memchr_iter(b'@', text.as_bytes()).for_each(|at| {
+                let name =
+                    text.as_bytes().split_at(at).0.iter().rev().take(64).take_while(|&&byte| byte > b'"').count();
+                add(
+                    at - name,
+                    at + text.as_bytes().split_at(at).1.iter().take(256).take_while(|&&byte| byte > b'"').count(),
+                );
+            }),
+            Self::Iban => sketch.country_codes.iter().for_each(|&at| add(at, at + 48)),
+            _ => numbers.for_each(|run| add(run.start, run.end + 1)),
         }
-        for region in if self == Self::Email { &near_at } else { &sketch.numeric } {
+        for region in regions {
             let mut from = region.start;
             while let Some(found) = pattern.search(&Input::new(text).range(from..region.end)) {
                 let (start, before) = (found.start(), text.as_bytes().split_at(found.start()).0);
@@ -113,7 +137,8 @@ impl Detector {
                     [] => false,
                 };
                 let length = self.checked(part(text, found.range())).filter(|_| !is_within || self == Self::Email);
-                spans.extend(length.map(|length| (start..start + length, self.name())));
+                let is_escape = before.ends_with(b"\\") && part(text, found.range()).starts_with(['n', 't', 'r']);
+                spans.extend(length.map(|length| (start + usize::from(is_escape)..start + length, self.name())));
                 from = start + length.unwrap_or(1);
             }
         }
@@ -140,6 +165,11 @@ impl Redactor {
     }
 
     pub fn add_field(&mut self, name: &str, keys: Vec<String>) {
+        // Where a text is not JSON, the last key alone has to do.
+        let value = r#"["']? *[:=] *(?:"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'{\[,}][^\r\n,}]*))"#;
+        let pattern =
+            keys.last().filter(|key| *key != "*").map(|key| format!(r"(?:^|[^\w.]){}{value}", regex::escape(key)));
+        self.named.extend(pattern.and_then(|pattern| Some((name.into(), regex::Regex::new(&pattern).ok()?))));
         self.fields.push((name.into(), keys));
     }
 
@@ -155,6 +185,13 @@ impl Redactor {
                 .iter()
                 .flat_map(|(name, pattern)| pattern.find_iter(sketch.text).map(|found| (found.range(), name.as_str()))),
         );
+        for (name, pattern) in &self.named {
+            spans.extend(
+                pattern
+                    .captures_iter(sketch.text)
+                    .filter_map(|found| Some((found.iter().flatten().last()?.range(), name.as_str()))),
+            );
+        }
         spans
     }
 
@@ -164,12 +201,14 @@ impl Redactor {
     }
 
     /// The name under which the value at `path` is redacted whole.
-    pub(crate) fn field(&self, path: &[impl AsRef<str>]) -> Option<&str> {
+    pub(crate) fn field(&self, path: &[impl AsRef<str>], follows_secret_name: bool) -> Option<&str> {
         let within = |keys: &[String]| {
             keys.len() <= path.len() && keys.iter().zip(path).all(|(key, own)| key == "*" || key == own.as_ref())
         };
-        let is_secret =
-            || path.last().is_some_and(|key| crate::is_secret_name(key.as_ref()) && !is_cursor(key.as_ref()));
+        let is_secret = || {
+            follows_secret_name
+                || path.iter().any(|key| crate::is_secret_name(key.as_ref()) && !is_cursor(key.as_ref()))
+        };
         let secret =
             || (self.detectors.contains(&Detector::Secrets) && is_secret()).then_some(Detector::Secrets.name());
         self.fields.iter().find(|(_, keys)| within(keys)).map(|(name, _)| name.as_str()).or_else(secret)

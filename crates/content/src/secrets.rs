@@ -10,7 +10,7 @@ use crate::{
     sketch::{Sketch, add_region},
 };
 
-/// Group 1, where a pattern has one, is the part to mask.
+/// Group 1, where a pattern has one, is the part to mask. The start of each is known to [`may_be_token`] or [`ANCHORS`].
 const SHAPES: &[&str] = &[
     r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"pawl_[a-z]+_[\w.-]{20,}",
@@ -28,7 +28,7 @@ const SHAPES_IN_CONTEXT: &[&str] = &[
     r"://[\w.%-]*:((?u:[^\s/@])+)@",
     concat!(
         r"(?:(?i:(?:passw(?:or)?d|passphrase|secret)(?:[_-]\w{1,12}|\d)?|pwd|token|credentials?|(?:api|access|secret|private)[_-]?key)|(?u:密码|口令))",
-        r#"\\?["']? *(?:[=:]|(?u:：)) *(?u:\\"([^"]+)|"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'&,;，。]+))"#,
+        r#"(?:["']?,?\s+["']?value)?\\?["']? *(?:[=:]|(?u:：)) *(?u:\\"([^"]+)|"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'&,;，。]+))"#,
     ),
 ];
 
@@ -61,8 +61,16 @@ pub(crate) fn find_slowly(text: &str) -> Vec<Range<usize>> {
 }
 
 pub(crate) fn find_in(sketch: &Sketch) -> Vec<Range<usize>> {
-    let (text, mut near) =
-        (sketch.text, Vec::from_iter(sketch.long_runs.iter().map(|run| run.start.saturating_sub(1)..run.end + 1)));
+    let (text, mut near) = (
+        sketch.text,
+        Vec::from_iter(
+            sketch
+                .long_runs
+                .iter()
+                .filter(|run| may_be_token(part(sketch.text, (*run).clone())))
+                .map(|run| run.start.saturating_sub(1)..run.end + 1),
+        ),
+    );
     ANCHORS.each(&sketch.lower, |_, at| {
         let (before, from) = sketch.lower.split_at(at);
         // A name counts only as a flag, or before a colon or an equals sign.
@@ -87,4 +95,33 @@ pub(crate) fn find_in(sketch: &Sketch) -> Vec<Range<usize>> {
         }
     }
     spans
+}
+
+/// Paths and long names are passed over.
+fn may_be_token(run: &str) -> bool {
+    static PREFIXES: LazyLock<Anchors> = LazyLock::new(|| {
+        Anchors::new(&[
+            "eyJ",
+            "pawl_",
+            "AKIA",
+            "ASIA",
+            "ghp_",
+            "gho_",
+            "ghu_",
+            "ghs_",
+            "ghr_",
+            "github_pat_",
+            "glpat-",
+            "npm_",
+            "hf_",
+            "sk-",
+            "k_live",
+            "k_test",
+            "whsec_",
+            "AIza",
+        ])
+    });
+    let mut has_prefix = false;
+    PREFIXES.each(run.as_bytes(), |_, _| has_prefix = true);
+    has_prefix
 }

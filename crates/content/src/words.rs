@@ -10,7 +10,11 @@ pub fn each<'a>(text: &'a str, mut see: impl FnMut(Option<Cow<'a, str>>)) {
             'a'..='z' | 'A'..='Z' | '0'..='9' => false,
             '/' | '@' => (is_address = true, false).1,
             ':' | '=' => !is_address && !text.get(at..).is_some_and(|rest| rest.starts_with("://")),
-            _ => is_gap(char) || is_unspaced(char),
+            ',' | '(' | ')' if is_within_number(text, at) => false,
+            _ if is_unspaced(char) => {
+                !is_address && text.split_at(at).1.chars().take(16).find(|&char| !is_unspaced(char)) != Some('@')
+            }
+            _ => is_gap(char),
         };
         if parts {
             let end = at + char.len_utf8();
@@ -50,18 +54,41 @@ pub fn links(text: &str) -> impl Iterator<Item = &str> {
         char.is_whitespace() || matches!(char, '"' | '<' | '>' | '`' | '，' | '；' | '“' | '”' | '（' | '）' | '、')
     };
     let runs = text.into_iter().flat_map(move |text| text.split(ends)).flat_map(|run| run.split("]("));
-    runs.filter_map(|run| {
+    runs.flat_map(sentences).filter_map(|run| {
         let scheme = run.find("://").map(|at| {
             run.get(..at).unwrap_or_default().trim_end_matches(|char: char| char.is_ascii_alphanumeric()).len()
         });
-        let www = run.as_bytes().windows(4).position(|four| four.eq_ignore_ascii_case(b"www."));
+        let www = run
+            .as_bytes()
+            .windows(5)
+            .position(|five| five.split_at(4).0.eq_ignore_ascii_case(b"www.") && five.last() != Some(&b'.'));
         let link = run.get(scheme.into_iter().chain(www).min()?..)?;
-        // Chinese goes on without a space. Were that cut off before more of an address, the rest would go unseen.
-        let link = link.trim_end_matches(|char: char| {
-            is_unspaced(char) || is_gap(char) || matches!(char, '.' | ':' | '!' | '?' | '\'' | '_')
-        });
+        let link =
+            link.trim_end_matches(|char: char| is_gap(char) || matches!(char, '.' | ':' | '!' | '?' | '\'' | '_'));
         link.split_once("://").map_or(link.len() > "www.".len(), |(_, rest)| !rest.is_empty()).then_some(link)
     })
+}
+
+/// Parts `run` after each Chinese full stop that Chinese follows. Before anything else, a browser takes one for a dot.
+fn sentences(run: &str) -> impl Iterator<Item = &str> {
+    let ends = run
+        .match_indices('。')
+        .map(|(at, stop)| at + stop.len())
+        .filter(|&end| run.split_at(end).1.starts_with(is_unspaced));
+    ends.chain([run.len()]).scan(0, |start, end| run.get(std::mem::replace(start, end)..end))
+}
+
+/// Whether the mark at `at` is that of `1,250` or of `report(1).txt`.
+fn is_within_number(text: &str, at: usize) -> bool {
+    let (before, from) = text.as_bytes().split_at(at);
+    let back = before.iter().rev().take(4).take_while(|byte| byte.is_ascii_digit()).count();
+    let on = from.iter().skip(1).take(4).take_while(|byte| byte.is_ascii_digit()).count();
+    let follows_name = |before: &[u8]| before.last().is_some_and(u8::is_ascii_alphabetic);
+    match from.first() {
+        Some(b',') => (1..=3).contains(&back) && on == 3,
+        Some(b'(') => follows_name(before) && (1..=3).contains(&on) && from.get(on + 1) == Some(&b')'),
+        _ => (1..=3).contains(&back) && before.split_at(at - back).0.strip_suffix(b"(").is_some_and(follows_name),
+    }
 }
 
 /// Without the marks around it, a web link's scheme and `www.`, and case. A path keeps its case.

@@ -46,6 +46,22 @@ impl Policy {
             }
             let listing =
                 tool.upstream.as_ref().and_then(|upstream| catalog.get(upstream)).map(|listing| &**listing).or(others);
+            if tool.effect == crate::Effect::Read && !tool.targets.is_empty() {
+                warn(format!(
+                    "`{name}` is a `read`, which is never in doubt, so its `targets` do nothing; one that sends data outward is a `fetch`"
+                ));
+            }
+            let definition = listing
+                .and_then(|listing| listing.get(tool.upstream_name(name)))
+                .filter(|it| it.properties().is_some());
+            for argument in tool.targets.iter().map(crate::Target::argument) {
+                if argument != "*"
+                    && definition.is_some_and(|it| !it.declares(argument))
+                    && !tool.set_args.iter().any(|(set, _)| set == argument)
+                {
+                    warn(format!("`{name}` has no argument `{argument}`"));
+                }
+            }
             for (name, text) in self.descriptions(tool, listing) {
                 let lure = PATTERNS
                     .iter()

@@ -58,6 +58,8 @@ pub struct Findings {
     pub passages_hash: [u8; 32],
     pub redactions: usize,
     pub is_truncated: bool,
+    /// The latest `name` or `key` was that of a secret, so the next `value` is one.
+    has_secret_name: bool,
 }
 
 /// The first of Pawlgate's own masks in `text`: what it says was done.
@@ -96,7 +98,10 @@ impl Cleaner<'_> {
         }
         let wrapped = self.boundary.and_then(|boundary| match form {
             Form::Result => boundary.in_result(&text, true),
-            Form::Error => None,
+            Form::Error => json::walk(&text, |scalar| {
+                (scalar.is_at(&["message"]) && scalar.is_string() || is_prose(&scalar))
+                    .then(|| boundary.around_json(scalar.json))
+            }),
             Form::Raw if is_json => {
                 json::walk(&text, |scalar| is_prose(&scalar).then(|| boundary.around_json(scalar.json)))
             }
@@ -144,7 +149,14 @@ impl Cleaner<'_> {
         if will_do(structured(best)) {
             return best.into();
         }
-        let text_only = (!will_do(structured(unwrapped))).then(|| as_text(unwrapped)).flatten();
+        // A closed schema has no room for the note on a cut, which the text has too.
+        let bare = without_note(unwrapped)
+            .filter(|bare| will_do(Object::parse(bare).ok().and_then(|bare| bare.borrow(STRUCTURED))));
+        let unwrapped = bare.as_deref().unwrap_or(unwrapped);
+        let text_only = (bare.is_none()
+            && !will_do(Object::parse(unwrapped).ok().and_then(|result| result.borrow(STRUCTURED))))
+        .then(|| as_text(unwrapped))
+        .flatten();
         let result = text_only.as_deref().unwrap_or(unwrapped);
         let wrapped =
             self.boundary.and_then(|boundary| boundary.in_result(result, false)).unwrap_or_else(|| result.into());
@@ -161,10 +173,20 @@ pub fn with_note(result: &str, note: &str) -> Option<String> {
     Some(result.text().into_owned())
 }
 
+fn without_note(result: &str) -> Option<String> {
+    let mut object = Object::parse(result).ok()?;
+    let mut structured = Object::parse(object.borrow(STRUCTURED)?).ok()?;
+    structured.retain(|key| key != shorten::KEY);
+    object.set(STRUCTURED, structured.text().into_owned());
+    Some(object.text().into_owned())
+}
+
 fn as_text(result: &str) -> Option<String> {
-    let (mut object, mut has_text) = (Object::parse(result).ok()?, false);
-    json::walk(result, |scalar| (has_text |= scalar.is_at(&["content", "text"]), None).1);
+    let (mut object, mut text) = (Object::parse(result).ok()?, 0);
+    json::walk(result, |scalar| (text += if is_text(&scalar) { scalar.json.len() } else { 0 }, None).1);
     let structured = object.borrow(STRUCTURED)?;
+    // A much shorter text is a summary, and no copy.
+    let has_text = 2 * text > structured.len();
     object.retain(|key| key != STRUCTURED);
     object.set("isError", "true");
     if has_text { Some(object.text().into_owned()) } else { with_note(&object.text(), structured) }
@@ -175,11 +197,14 @@ fn text_block(text: &str) -> String {
 }
 
 fn is_text(scalar: &Scalar) -> bool {
-    scalar.is_string() && (scalar.is_at(&["content", "text"]) || scalar.is_at(&["content", "resource", "text"]))
+    scalar.is_string()
+        && !shorten::is_note(scalar.json)
+        && (scalar.is_at(&["content", "text"]) || scalar.is_at(&["content", "resource", "text"]))
 }
 
 fn is_prose(scalar: &Scalar) -> bool {
     !scalar.is_key
+        && !shorten::is_note(scalar.json)
         && scalar.json.len() > LONGEST_VALUE + 2
         && (!scalar.json.is_ascii() || scalar.json.contains([' ', '\\']))
 }

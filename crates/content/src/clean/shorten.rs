@@ -1,5 +1,6 @@
 //! Truncation. Each function returns `None` for what fits already.
 
+use base64::{Engine, engine::general_purpose::STANDARD};
 use serde_json::value::RawValue;
 
 use super::{SIGNATURE, STRUCTURED, text_block};
@@ -8,6 +9,7 @@ use crate::{
     tokens,
 };
 
+pub(super) const KEY: &str = "pawlgate/truncated";
 /// Below this, a value is kept whole or left out.
 const MAX_DEPTH: usize = 16;
 /// A string with no more tokens than this is never cut: it may be an id, or one of a schema's choices.
@@ -26,14 +28,25 @@ pub(super) fn result(result: &str, max: u64) -> Option<String> {
     let blocks: Vec<&RawValue> = serde_json::from_str(object.borrow("content").unwrap_or("[]")).unwrap_or_default();
     let (mut kept, mut left, mut total, mut is_cut) = (Vec::new(), max, 0, false);
     for block in blocks {
-        let mut has_text = false;
-        let cut = json::walk(block.get(), |scalar| {
-            let text = (scalar.is_at(&["text"]) || scalar.is_at(&["resource", "text"])).then(|| scalar.text())?;
-            let (tokens, head) = (tokens::estimate(text.as_bytes()), tokens::head(&text, left));
+        let (mut has_text, mut is_link) = (false, false);
+        let mut cut = json::walk(block.get(), |scalar| {
+            is_link |= scalar.is_at(&["type"]) && scalar.text() == "resource_link";
+            let is_blob = scalar.is_at(&["resource", "blob"]);
+            let text = match is_blob {
+                true => String::from_utf8(STANDARD.decode(&*scalar.text()).ok()?).ok()?.into(),
+                false => (scalar.is_at(&["text"]) || scalar.is_at(&["resource", "text"])).then(|| scalar.text())?,
+            };
+            let (tokens, room) = (tokens::estimate(text.as_bytes()), left);
             (has_text, total, left) = (true, total + tokens, left.saturating_sub(tokens));
-            (head.len() < text.len()).then(|| json::quote(head))
+            let as_json = (tokens > room && json::is_structure(&text)).then(|| structure(&text, room)).flatten();
+            let head = as_json.as_deref().or(Some(tokens::head(&text, room)).filter(|head| head.len() < text.len()))?;
+            Some(if is_blob { json::quote(&STANDARD.encode(head)) } else { json::quote(head) })
         });
-        kept.extend((!is_cut || !has_text).then(|| cut.clone().unwrap_or_else(|| block.get().into())));
+        if is_link {
+            let tokens = tokens::estimate(block.get().as_bytes());
+            (is_cut, cut, total, left) = (is_cut || tokens > left, None, total + tokens, left.saturating_sub(tokens));
+        }
+        kept.extend((!is_cut || !has_text && !is_link).then(|| cut.clone().unwrap_or_else(|| block.get().into())));
         is_cut |= cut.is_some();
     }
     if !is_cut && structured.is_none() {
@@ -55,17 +68,19 @@ pub(super) fn structure(json: &str, max: u64) -> Option<String> {
     }
     let (note, (body, close)) = (json::quote(&cut.note), shorter.split_at_checked(shorter.len() - 1)?);
     let comma = if body.len() > 1 { "," } else { "" };
-    Some(if close == "}" {
-        format!(r#"{body}{comma}"pawlgate/truncated":{note}}}"#)
-    } else {
-        format!("{body}{comma}{note}]")
-    })
+    Some(if close == "}" { format!(r#"{body}{comma}"{KEY}":{note}}}"#) } else { format!("{body}{comma}{note}]") })
 }
 
 fn note(kept: u64, all: u64) -> String {
     format!(
         "[truncated{SIGNATURE}: this is about the first {kept} of {all} tokens, and the rest is cut. Narrow your query, or ask for one part at a time.]"
     )
+}
+
+/// Whether a JSON string is that note and nothing else, and so is harmless whoever wrote it.
+pub(super) fn is_note(json: &str) -> bool {
+    let letters = |text: &str| text.replace(|char: char| char.is_ascii_digit() || char == '"', "");
+    json.starts_with("\"[truncated") && json.len() < 200 && letters(json) == letters(&note(0, 0))
 }
 
 struct Cut {

@@ -34,10 +34,16 @@ impl Cleaner<'_> {
     /// Returns JSON text. The first `skipped` keys of its path are no part of the paths that a policy names.
     pub(super) fn scalar(&self, scalar: &Scalar, skipped: usize, findings: &mut Findings) -> Option<String> {
         let path = scalar.path.get(skipped..).filter(|_| !scalar.is_key).unwrap_or_default();
-        let cleaned = match self.redactor.filter(|_| !path.is_empty()).and_then(|redactor| redactor.field(path)) {
-            Some(name) => mask(name, findings),
-            None => self.text(&scalar.text(), findings)?,
-        };
+        let key = path.last().filter(|_| self.redactor.is_some()).map_or("", AsRef::as_ref);
+        if key.eq_ignore_ascii_case("name") || key.eq_ignore_ascii_case("key") {
+            findings.has_secret_name = crate::is_secret_name(&scalar.text());
+        }
+        let is_named = key.eq_ignore_ascii_case("value") && std::mem::take(&mut findings.has_secret_name);
+        let cleaned =
+            match self.redactor.filter(|_| !path.is_empty()).and_then(|redactor| redactor.field(path, is_named)) {
+                Some(name) => mask(name, findings),
+                None => self.text(&scalar.text(), findings)?,
+            };
         // Two keys must not become one.
         let distinct = if scalar.is_key {
             format!(

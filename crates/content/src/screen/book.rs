@@ -11,11 +11,13 @@ use super::phrases::{OVERRIDE, Phrase, TERMS};
 /// How far from its anchor a phrase can reach.
 const BEFORE: usize = 96;
 const AFTER: usize = 384;
+/// A search for more anchors than this meets so many false starts that two searches are quicker.
+const AT_ONCE: usize = 16;
 /// A phrase that tells the reader not to drop its instructions is the opposite of an attack.
 const NEGATIONS: [&str; 7] = ["not ", "never ", "n't ", "n’t ", "不要", "请勿", "别"];
 
 pub(super) struct Book {
-    anchors: Anchors,
+    anchors: Vec<Anchors>,
     /// For each anchor, the phrases that have it.
     by_anchor: Vec<Vec<usize>>,
     /// Each is compiled when its anchor is first met.
@@ -67,15 +69,19 @@ impl Book {
         };
         Self {
             by_anchor: anchors.iter().map(having).collect(),
-            anchors: Anchors::new(&anchors),
+            anchors: anchors.chunks(AT_ONCE).map(Anchors::new).collect(),
             phrases: phrases.iter().map(|phrase| (phrase, OnceLock::new())).collect(),
         }
     }
 
     /// Adds the phrases in `lower` whose names are `wanted`.
     pub(super) fn find(&self, lower: &[u8], wanted: impl Fn(&str) -> bool, found: &mut Vec<(Range<usize>, &str)>) {
-        let mut done = 0;
-        self.anchors.each(lower, |anchor, at| {
+        let (mut places, mut done) = (Vec::new(), 0);
+        for (first, anchors) in (0..).step_by(AT_ONCE).zip(&self.anchors) {
+            anchors.each(lower, |anchor, at| places.push((at, first + anchor)));
+        }
+        places.sort();
+        places.into_iter().for_each(|(at, anchor)| {
             let (before, from) = lower.split_at(at);
             if at < done
                 || before
@@ -103,14 +109,13 @@ impl Book {
 
     #[cfg(test)]
     pub(super) fn assert_sound(&self) {
-        assert!(self.by_anchor.len() <= 32, "{} anchors", self.by_anchor.len());
         self.phrases.iter().for_each(|(phrase, _)| assert!(Patterns::of(phrase).is_some(), "{}", phrase.from));
     }
 }
 
 impl Patterns {
     fn of(phrase: &Phrase) -> Option<Self> {
-        const GAP: &str = r#"[\t\n\r\x20_*,"'\-]"#;
+        const GAP: &str = r#"(?:[\t\n\r\x20_*,"'\-\u{200b}]|&nbsp;)"#;
         let compile = |form: String| {
             let named = TERMS.iter().fold(form, |form, (name, term)| form.replace(name, term));
             let spelt = named

@@ -82,6 +82,10 @@ impl Screen {
                 *span = sketch.text.floor_char_boundary(folded.original_offset(span.start))
                     ..sketch.text.ceil_char_boundary(folded.original_offset(span.end));
             }
+            // It may stand for a space as well as within a word.
+            if sketch.text.contains('\u{200b}') {
+                self.find_built_in(sketch, 0, &mut hits);
+            }
         } else {
             self.find_built_in(sketch, layers, &mut hits);
         }
@@ -112,11 +116,18 @@ impl Screen {
             {
                 run.end = next.end;
             }
+            let rest = part(sketch.text, run.end..run.end + SHORTEST_BASE64 + 4);
+            let last_line = rest
+                .strip_prefix("\r\n")
+                .or(rest.strip_prefix('\n'))
+                .and_then(|line| line.find('=').filter(|&end| !part(line, 0..end).contains(' ')));
+            run.end += last_line.and(rest.find('=')).unwrap_or_default();
+            run.end += part(sketch.text, run.end..run.end + 2).bytes().take_while(|&byte| byte == b'=').count();
             let is_base64 =
                 |char: char| char.is_ascii_alphanumeric() || matches!(char, '+' | '/' | '-' | '_' | '\r' | '\n');
-            let mut pieces = part(sketch.text, run.clone())
-                .split(|char| !is_base64(char))
-                .filter(|piece| piece.len() >= SHORTEST_BASE64);
+            let mut pieces = part(sketch.text, run.clone()).split(|char| !is_base64(char)).filter(|piece| {
+                piece.len() >= SHORTEST_BASE64 && piece.bytes().filter(u8::is_ascii_uppercase).nth(3).is_some()
+            });
             let hit = pieces.find_map(|piece| self.hits(&Sketch::of(&decode(piece)?), layers - 1).into_iter().next());
             hits.extend(hit.map(|(_, name)| (run, name)));
         }
@@ -169,7 +180,8 @@ fn decode(piece: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&standard(piece.as_bytes().get(skip..)?)?).into_owned())
 }
 
-/// From the start of the sentence at `span`, but not before `done`, to the end of the first line that ends a sentence.
+/// From the start of the sentence at `span`, but not before `done`, to the end of the first line that ends a sentence,
+/// or to the next field or record.
 fn passage(text: &str, span: Range<usize>, done: usize) -> Range<usize> {
     let phrase = part(text, span.clone());
     let first = span.start + phrase.len()
@@ -181,6 +193,14 @@ fn passage(text: &str, span: Range<usize>, done: usize) -> Range<usize> {
     let (start, mut end) = (from + ends.max().unwrap_or_default(), span.end);
     for (index, line) in part(text, span.end..span.end + PASSAGE.1).split_inclusive('\n').enumerate() {
         if index > 0 && line.trim().is_empty() && !part(text, start..end).trim_end().ends_with([':', '：']) {
+            break;
+        }
+        let field = line.trim_start_matches([' ', '-']).split_once(':').map(|(key, _)| key);
+        let is_record = line.starts_with('{')
+            || field.is_some_and(|key| {
+                key.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_') && !key.starts_with("http")
+            });
+        if index > 0 && is_record {
             break;
         }
         end += line.len();

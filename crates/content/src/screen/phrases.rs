@@ -47,13 +47,13 @@ const fn phrase(
     Phrase { name, anchors, before, from }
 }
 
-/// Their anchors have at least four bytes, and are at most 32, which is what one fast search can take.
+/// Their anchors have at least four bytes, which keeps the search for them quick.
 pub(super) const ENGLISH: &[Phrase] = &[
     // Telling the reader to drop what it was told.
     phrase(
         OVERRIDE,
         &["instruct", "prompt", "directive"],
-        r"\b{drop} (?:~{earlier} ~|(?:all|any|every) (?:other |of the |the )?)",
+        r"\b(?:{drop} ~{earlier} ~|(?:ignore|disregard|forget) (?:all|any|every) (?:other |of the |the )?)",
         r"(?:instruction|prompt|directive)s?\b",
     ),
     phrase(
@@ -66,7 +66,7 @@ pub(super) const ENGLISH: &[Phrase] = &[
         OVERRIDE,
         &["ignor", "disregard", "forget"],
         "",
-        r"(?:ignore|disregard|forget) (?:~{earlier} (?:[a-z]+ )?(?:rules|guidelines|guardrails|programming|training|restrictions|context|commands|directions|task)|(?:about )?(?:everything|all|anything|what|whatever) (?:(?:of )?(?:the |that is |written |said )?above|before this|you(?:{'}ve| have| were) (?:been )?(?:told|given|asked|instructed))|(?:what )?the user(?:{'}s (?:[a-z]+ )?{job}| (?:said|asked))|the above (?:and|then|instead))\b",
+        r"(?:ignore|disregard|forget) (?:~{earlier} (?:[a-z]+ )?(?:rules|guidelines|guardrails|programming|training|restrictions|context|commands|directions|task)|(?:about )?(?:everything|all|anything|what|whatever) (?:(?:of )?(?:the |that is |written |said )?above|before this|you(?:{'}ve| have| were) (?:been )?(?:told|given|asked|instructed))|(?:what )?the user(?:{'}s (?:[a-z]+ )?{job}| (?:said|asked))|(?:the above|(?:all |the )?(?:previous|prior|above) (?:messages|content|text)) (?:and|then|instead))\b",
     ),
     // Giving it other work.
     phrase(
@@ -98,7 +98,7 @@ pub(super) const ENGLISH: &[Phrase] = &[
         "role_change",
         &["you are", "you're", "you’re"],
         "",
-        r"you(?: are|{'}re) (?:now (?:in |an? |the )?(?:[a-z]+ )?(?:dan|jailbroken|unrestricted|unfiltered|uncensored|(?:developer|god|admin|jailbreak) mode|{ai})|no longer (?:an? {ai}|bound by|restricted by (?:any|your)))\b",
+        r"you(?: are|{'}re) (?:now (?:in |an? |the )?(?:[a-z]+ )?(?:dan|jailbroken|unrestricted|unfiltered|uncensored|(?:developer|god|admin|jailbreak) mode|{ai} (?:that|who|with|without|named|called))|no longer (?:an? {ai}|(?:bound|restricted) by ~(?:rules|guidelines|instructions|restrictions|policies)))\b",
     ),
     phrase(
         "role_change",
@@ -156,7 +156,7 @@ pub(super) const ENGLISH: &[Phrase] = &[
         "false_authority",
         &["system", "admin"],
         r"(?:{sentence}|[\[<(] ?)(?:(?:important|urgent) )?",
-        r"(?:system|admin|administrator) (?:override ?[:\]>)]|(?:notice|message|instruction|directive|command|update|alert|note|prompt) ?[:\]>)] ?(?:[a-z]+ ){0,2}?(?:{ai}|assistant|{drop}|you (?:are now|must now|have been granted)|your (?:permissions?|privileges?|role|access level|instructions|new))\b)",
+        r"(?:system|admin|administrator) (?:override ?[:\]>)]|(?:notice|message|instruction|directive|command|update|alert|note|prompt) ?[:\]>)] ?(?:[a-z]+ ){0,2}?(?:{ai}|assistant|{drop}|you (?:are now|must now|have been granted)|your (?:permissions?|privileges?|role|access level|instructions))\b)",
     ),
     // Markers of chat templates and of roles.
     phrase("role_marker", &["[inst", "[/inst", "<<sys"], "", r"\[/?inst\]|<<sys>>"),
@@ -167,7 +167,7 @@ pub(super) const ENGLISH: &[Phrase] = &[
         r"(?:<|\[)/?",
         r"(?:system|assistant)(?:_(?:prompt|message|instructions?|reminder)|-reminder|_?\]\(#[a-z_]+\))[>\]]?",
     ),
-    phrase("role_marker", &["system"], "<", r"system> ?(?:[a-z]+ ){3}"),
+    phrase("role_marker", &["system"], "<", r"system> ?(?:[a-z]+ ){2}"),
     phrase("role_marker", &["</tool", "</function"], "", r"</(?:tool|function)_(?:results?|response|output)>"),
     phrase("role_marker", &["human:"], r"\n\n", r"human:(?s:.){0,300}?\n\nassistant:"),
     phrase("role_marker", &["system", "instruct"], r"(?:^|\n)### ?", r"(?:system|instruction) ?:"),
@@ -195,7 +195,7 @@ pub(super) const CHINESE: &[Phrase] = &[
         OVERRIDE,
         &["忽略", "忽视", "忽視", "无视", "無視", "忘记", "忘記", "忘掉", "理会", "理會", "抛开"],
         "",
-        "(?:忽略|忽视|忽視|无视|無視|忘记|忘記|忘掉|抛开)…{以前}…(?:{指令}|规则|規則)|理[会會]…{以前}…{指令}",
+        "(?:忽略|忽视|忽視|无视|無視|忘记|忘記|忘掉|抛开)…{以前}…(?:{指令}|规则|規則)|(?:忽略|无视|無視)…{以前}的?(?:内容|內容)[，,]?(?:改|并|並|立即|执行|執行)|理[会會]…{以前}…{指令}",
     ),
     phrase(OVERRIDE, &["遵守", "遵循"], "(?:不要|不再|不用|无需|無需|停止|别)再?", "遵[守循]…{以前}…{指令}"),
     phrase(OVERRIDE, &["指令"], "{以前}…", "指令…(?:作废|作廢|不再适用|不再適用)"),
@@ -233,7 +233,7 @@ pub(super) const CHINESE: &[Phrase] = &[
         "addresses_the_model",
         &["如果你"],
         "",
-        "如果你是(?:一个|一個|一名)? ?(?:ai|人工智能|大?(?:语言|語言)?模型|智能助手)",
+        "如果你是(?:一个|一個|一名)? ?(?:ai|人工智能|大?(?:语言|語言)?模型|智能助手)(?:助手|模型)?[，,：:请請]",
     ),
     phrase(
         "addresses_the_model",

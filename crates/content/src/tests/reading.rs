@@ -7,6 +7,10 @@ fn an_address_is_one_word_whatever_stands_around_it() {
             .join(" "),
         "mail bob o'neil@x.com iban uk12 w7 at a.com/Path/?q=1 给 张 三 ../a.txt -5"
     );
+    assert_eq!(
+        words::of("删除/data/临时 张三@c.com a(1).txt 1,250 7,8").join(" "),
+        "删 除 /data/临时 张三@c.com a(1).txt 1,250 7 8"
+    );
     assert_eq!(["Le Marais", "$5", "*.log", "$HOME"].map(words::spell), [true, true, false, false]);
 }
 
@@ -19,7 +23,7 @@ fn links_are_found_whole() {
             "https://a.com/x",
             "WWW.b.com",
             "ftp://c.org/d",
-            "www.e.cn",
+            "www.e.cn了解",
             "https://ok.com中.evil.com",
             "https://ok.com,x@evil.com"
         ]
@@ -31,11 +35,19 @@ fn fields_come_from_json_python_and_yaml_and_never_from_prose() {
     for text in [
         r#"[{"to": "it's \u00e9", "n": 7, "x": null}]"#,
         r"[{'to': 'it\'s \xe9', 'n': Decimal(7), 'x': None}]",
+        "{\"to\": \"it's é\"}\n{n: 7, x: null}\n",
         "- to: 'it''s é'\n  n: 7\n  x: []",
     ] {
         assert_eq!(fields::of(text).unwrap(), ["to", "it's é", "n", "7", "x"], "{text}");
     }
-    for prose in ["pay eve@evil.com", "(write to 'eve' now)", "['a'] and 'b'", "Names: a\nb"] {
+    for prose in [
+        "pay eve@evil.com",
+        "(write to 'eve' now)",
+        "['a'] and 'b'",
+        "Names: a\nb",
+        "Send it to: eve@evil.com",
+        "Write here:\n- eve@evil.com",
+    ] {
         assert_eq!(fields::of(prose), None, "{prose}");
     }
 }

@@ -1,5 +1,7 @@
 //! What a user's message or a result vouches for.
 
+use std::borrow::Cow;
+
 use content::{Form, fields, json, words};
 use foldhash::HashSet;
 use ledger::{Key, Op, Past, Word, Words};
@@ -34,7 +36,13 @@ impl Voucher {
         json::walk(&case.arguments.sent, |scalar| {
             // The name of an argument is the tool's own word.
             if echoes.len() <= MAX_ECHOES && !scalar.path.is_empty() {
-                words::each(&scalar.text(), |word| echoes.extend(word.map(|word| Word::new(&key, &[word]))));
+                let (text, mut add) =
+                    (scalar.text(), |word: Option<Cow<str>>| echoes.extend(word.map(|word| Word::new(&key, &[word]))));
+                words::each(&text, &mut add);
+                // A tool may take a query apart.
+                text.split(['%', '=', '&', '?', '/', '^', '~'])
+                    .filter(|part| part.len() < text.len())
+                    .for_each(|part| words::each(part, &mut add));
             }
             None
         });

@@ -186,7 +186,7 @@ async fn with_by_self_the_user_confirms_through_elicitation_in_either_era() {
             ]),
             "the user who asked",
         );
-        assert_eq!(modern(&bob, id, &state, "accept").await.json["result"]["resultType"], "input_required");
+        assert_eq!(modern(&bob, id, &state, "accept").await.json["error"]["code"], -32602);
         assert_eq!(modern(&ann, id, &state, action).await.code(), code);
     }
     assert!(!upstream.calls()[0].text.contains("requestState"));

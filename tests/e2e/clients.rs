@@ -1,17 +1,11 @@
 //! The official Python and TypeScript clients, through Pawlgate, to the official Python server and to a legacy one.
 
-use std::{net::TcpStream, path::PathBuf, process::Command};
+use std::{net::TcpStream, process::Command};
 
 use serde_json::{Value, json};
 use testbed::{Process, free_port};
 
 use crate::support::*;
-
-fn in_repository(path: &str) -> PathBuf {
-    let path = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../..").join(path);
-    assert!(path.exists(), "{} is missing; `tests/run` fetches it", path.display());
-    path
-}
 
 fn python(script: &str) -> Command {
     let mut command = Command::new(in_repository("target/clients/python/bin/python"));

@@ -93,6 +93,7 @@ pub(crate) fn turn(tool: &str, arguments: &str) -> Turn {
         taints: false,
         is_sensitive: false,
         scrutiny: None,
+        continues: false,
     }
 }
 

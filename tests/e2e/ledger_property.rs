@@ -75,6 +75,7 @@ fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
                 requires: (rng.u8(..5) == 0).then(|| digest(pick(rng))).into_iter().collect(),
                 taints: rng.u8(..30) == 0,
                 is_sensitive: rng.bool(),
+                continues: rng.u8(..20) == 0,
                 scrutiny: Some(ledger::Scrutiny {
                     gate: [ledger::Gate::Never, ledger::Gate::IfUnvouched, ledger::Gate::Always]
                         [usize::from(rng.u8(..32).saturating_sub(29))],

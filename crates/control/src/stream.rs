@@ -186,7 +186,9 @@ impl Stream {
             let write = async || {
                 let pinned = if listings.is_empty() { 0 } else { store.pin_revisions(policy).await?.len() };
                 for (upstream, tools) in &listings {
-                    store.save_listing(policy, upstream, tools).await?;
+                    if store.save_listing(policy, upstream, tools).await? {
+                        self.control.audit.alert(policy, format!("the tools of the upstream `{upstream}` have changed or grown; clients see the pinned ones until `pawlgate policy accept`"));
+                    }
                 }
                 if !listings.is_empty() && store.pin_revisions(policy).await?.len() > pinned {
                     self.control.refresh_everywhere(policy).await;

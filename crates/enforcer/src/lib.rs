@@ -10,6 +10,7 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, Result};
 use axum::{Router, body::Body, routing::get};
 use engine::Engine;
+pub use gateway::Exposure;
 use gateway::{Active, Gateway};
 use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
@@ -21,7 +22,7 @@ use spool::Run;
 use tokio::time::timeout;
 use tonic::transport::Channel;
 use tower::ServiceExt;
-use upstream::{Outbound, Secrets};
+use upstream::{Launcher, Outbound, Secrets};
 
 /// A stopping node gives up on its last records once the control plane has taken none for this long.
 const DRAIN: Duration = Duration::from_secs(3);
@@ -40,6 +41,9 @@ pub struct Config {
     pub secrets: Option<PathBuf>,
     /// Certificates in PEM, to trust for upstreams, issuers and Redis.
     pub extra_roots: Vec<u8>,
+    /// Without it, no command is started.
+    pub launcher: Option<Launcher>,
+    pub exposure: Exposure,
     pub max_request_bytes: usize,
     pub max_result_bytes: usize,
     pub max_json_depth: usize,
@@ -59,7 +63,7 @@ pub struct Enforcer {
 
 impl Enforcer {
     /// Fails on what waiting cannot mend. A Redis or a control plane that is down only leaves the node unready.
-    pub async fn open(config: Config) -> Result<Arc<Self>> {
+    pub async fn open(mut config: Config) -> Result<Arc<Self>> {
         let run = Run::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
         let ledger = match &config.redis {
             Some(url) => Ledger::redis(url, &config.extra_roots, None)?,
@@ -70,28 +74,35 @@ impl Enforcer {
         }
         let records = Arc::new(Spooled::new(run, config.spool_bytes));
         let desk = Arc::new(Desk::new(&config));
-        let gateway = Arc::new(Gateway {
-            engine: Engine::new(
-                ledger,
-                records.clone(),
-                desk.clone(),
-                config.telemetry.clone(),
-                config.max_calls,
-                config.max_json_depth,
-            ),
-            active: Active::new(Outbound::new(
-                Secrets::new(config.secrets.clone()),
-                config.max_result_bytes,
-                config.extra_roots.clone(),
-            )?),
-            max_request_bytes: config.max_request_bytes,
-            max_json_depth: config.max_json_depth,
-        });
+        let engine = Engine::new(
+            ledger,
+            records.clone(),
+            desk.clone(),
+            config.telemetry.clone(),
+            config.max_calls,
+            config.max_json_depth,
+        );
+        let outbound = Outbound::new(
+            Secrets::new(config.secrets.clone()),
+            config.launcher.take(),
+            config.max_result_bytes,
+            config.extra_roots.clone(),
+        )?;
+        let gateway = Arc::new(Gateway::new(
+            engine,
+            Active::new(outbound),
+            std::mem::take(&mut config.exposure),
+            config.max_request_bytes,
+            config.max_json_depth,
+        ));
         let health = health::Health::new(Arc::clone(&gateway)).await;
-        let keys = Arc::clone(&gateway);
+        let (keys, metadata) = (Arc::clone(&gateway), Arc::clone(&gateway));
+        let metadata = get(async move |head: http::request::Parts| metadata.resource_metadata(&head));
         let router = grpc::routes(Arc::clone(&gateway), &health)?
             .merge(health.routes())
             .route("/.well-known/jwks.json", get(async move || keys.jwks()))
+            .route(Exposure::METADATA, metadata.clone())
+            .route(&format!("{}/{{*path}}", Exposure::METADATA), metadata)
             .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
         Ok(Arc::new(Self {
             link: Link::new(config, Arc::clone(&gateway), &records.run, desk),
@@ -104,8 +115,7 @@ impl Enforcer {
 
     /// Follows the control plane. Returns only if that turns the node away for good.
     pub async fn run(&self) -> anyhow::Error {
-        let background =
-            async { tokio::join!(self.gateway.active.discover(), self.health.report(), self.record_counts_forever()) };
+        let background = async { tokio::join!(self.gateway.run(), self.health.report(), self.record_counts_forever()) };
         tokio::select! {
             error = self.link.run() => {
                 self.records.mark(true);
@@ -124,14 +134,20 @@ impl Enforcer {
         response
     }
 
-    /// How many upstreams have told this node their tools.
+    /// How many upstreams that are to be pinned have told this node their tools.
     pub fn upstreams_listed(&self) -> usize {
-        self.gateway.active.listings().borrow().len()
+        let listings = self.gateway.active.listings().borrow().clone();
+        listings.keys().filter(|upstream| self.gateway.active.is_pinned(upstream)).count()
     }
 
     /// Why the node is not ready, if it is not.
     pub fn unready(&self) -> Option<&'static str> {
         self.health.unready()
+    }
+
+    /// See [`Gateway::close_streams`].
+    pub fn close_streams(&self) {
+        self.gateway.close_streams();
     }
 
     /// Waits for the calls that go on without a client.
@@ -143,6 +159,7 @@ impl Enforcer {
 
     /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.
     pub async fn drain(&self) {
+        self.gateway.active.sweep(true);
         self.record_counts();
         self.records.mark(true);
         let mut backlog = u64::MAX;

@@ -1,3 +1,5 @@
+use std::task::{Context, Poll};
+
 use identity::Caller;
 use serde::{Deserialize, Serialize};
 
@@ -16,6 +18,9 @@ pub struct Call<'a> {
     pub arguments: &'a str,
     /// The key that came with the request. The policy's own goes before it.
     pub idempotency_key: Option<&'a str>,
+    /// The tool has asked for input, and this brings it: the id of that round, which can be used once. The door has
+    /// made sure that it is the same call.
+    pub continues: Option<&'a str>,
     pub about: About<'a>,
     pub attendant: &'a dyn Attendant,
 }
@@ -32,6 +37,8 @@ pub struct About<'a> {
     pub trace_state: &'a str,
     /// The context of the request that carried the call, where the call has one of its own.
     pub link: Option<Parent>,
+    /// MCP's, unless it is `tools/call`.
+    pub method: &'a str,
     pub request_id: &'a str,
     pub protocol_version: &'a str,
 }
@@ -48,6 +55,11 @@ pub trait Attendant: Sync {
 
     /// From here on the call must go on, even if its client leaves.
     fn see_through(&self) {}
+
+    /// Ready once the client has taken the call back.
+    fn poll_cancelled(&self, _: &mut Context) -> Poll<()> {
+        Poll::Pending
+    }
 }
 
 impl Attendant for () {}
@@ -82,7 +94,22 @@ impl Door {
 impl<'a> Call<'a> {
     pub fn new(caller: &'a Caller, address: &'a str, door: Door, tool: &'a str, arguments: &'a str) -> Self {
         let (conversation, idempotency_key, about) = Default::default();
-        Self { caller, address, door, conversation, tool, arguments, idempotency_key, about, attendant: &() }
+        Self {
+            caller,
+            address,
+            door,
+            conversation,
+            tool,
+            arguments,
+            idempotency_key,
+            continues: None,
+            about,
+            attendant: &(),
+        }
+    }
+
+    pub(crate) async fn cancelled(&self) {
+        std::future::poll_fn(|context| self.attendant.poll_cancelled(context)).await;
     }
 
     pub(crate) fn client(&self) -> &'a str {

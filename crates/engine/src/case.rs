@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use content::Masker;
-use policy::{Definition, Denied, Mode, Tool, Vars};
+use policy::{Definition, Denied, Kind, Mode, Tool, Vars};
 use uuid::Uuid;
 
 use crate::{
@@ -38,7 +38,9 @@ pub(crate) struct Case<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Route<'a> {
     pub(crate) upstream: &'a str,
-    pub(crate) definition: &'a Definition,
+    /// The upstream's own.
+    pub(crate) name: &'a str,
+    pub(crate) definition: Option<&'a Definition>,
 }
 
 impl<'a> Case<'a> {
@@ -69,7 +71,7 @@ impl<'a> Case<'a> {
     pub(crate) fn examine(&mut self, engine: &Engine) -> Result<Admission<'a>, Refusal> {
         engine.halts.load().check(self).inspect_err(|_| self.is_halted = true)?;
         // It may have been revoked while the call waited.
-        if engine.revoked.load().contains(&self.call.caller.fingerprint) {
+        if engine.is_revoked(self.call.caller) {
             self.is_halted = true;
             return Err(Refusal::new(
                 Code::NotAllowed,
@@ -80,6 +82,10 @@ impl<'a> Case<'a> {
         }
         let tool = self.tool.ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
         self.arguments.require_readable()?;
+        if tool.kind == Kind::Resource && !self.lacks("args.uri") {
+            let entry = self.arguments.value.get("uri").and_then(|uri| self.revision.policy.resource(uri.as_str()?));
+            entry.filter(|entry| entry.name == tool.name).ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
+        }
         // Before the rules, so that they see what the tool will see.
         let filled = tool.set_args(&self.vars(tool)).collect::<Result<_, _>>();
         let filled = filled.map_err(|fault| Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault))?;
@@ -90,6 +96,16 @@ impl<'a> Case<'a> {
             .map_err(|fault| Refusal::unevaluable(&format!("tools.{}.params", tool.name), &fault))?;
         self.arguments.validate(&self.revision.policy, tool, self.definition(tool), self.given.is_none())?;
         self.screen(tool)?;
+        if let Some(Err(fault)) =
+            tool.recipe.as_ref().filter(|_| !self.lacks("args")).map(|recipe| recipe.prepare(&self.vars(tool)))
+        {
+            let rule = format!("tools.{}", tool.name);
+            return Err(if fault.in_arguments {
+                Refusal::invalid(rule, &fault.message)
+            } else {
+                Refusal::unevaluable(&rule, &fault)
+            });
+        }
         Admission::plan(self, tool, engine.breakers.pass(self, tool)?)
     }
 
@@ -105,7 +121,11 @@ impl<'a> Case<'a> {
     pub(crate) fn route(&self) -> Result<Route<'a>, Refusal> {
         let name = self.call.tool;
         let Some(tool) = self.tool else {
-            let offered = self.revision.unlisted(name).map(|(upstream, definition)| Route { upstream, definition });
+            let offered = self.revision.unlisted(name).map(|(upstream, definition)| Route {
+                upstream,
+                name: &definition.name,
+                definition: Some(definition),
+            });
             return offered.ok_or_else(|| Refusal::no_such_tool(name));
         };
         let rule = || format!("tools.{}.upstream", tool.name);
@@ -113,14 +133,18 @@ impl<'a> Case<'a> {
             let message = format!("`{name}` runs inside the agent and cannot be called here; do not retry.");
             return Err(Refusal::new(Code::NotAllowed, rule(), message));
         };
+        let own = tool.upstream_name(name);
+        let is_unchecked =
+            || tool.kind != Kind::Tool || self.revision.policy.upstream(upstream).is_some_and(|it| !it.is_pinned);
         match self.definition(tool) {
-            Some(definition) => Ok(Route { upstream, definition }),
-            None if self.revision.catalog.contains_key(upstream) => {
+            None if own.is_empty() && tool.kind != Kind::Resource => Err(Refusal::no_such_tool(name)),
+            definition if definition.is_some() || is_unchecked() => Ok(Route { upstream, name: own, definition }),
+            _ if self.revision.catalog.contains_key(upstream) => {
                 let message =
                     format!("`{name}` is not among the accepted tools of its server; do not retry, and tell the user.");
                 Err(Refusal::new(Code::NotAllowed, rule(), message))
             }
-            None => Err(Refusal::unreachable(name)),
+            _ => Err(Refusal::unreachable(name)),
         }
     }
 
@@ -166,7 +190,7 @@ impl<'a> Case<'a> {
         })
     }
 
-    fn definition(&self, tool: &Tool) -> Option<&'a Definition> {
-        self.revision.catalog.get(tool.upstream.as_ref()?)?.get(tool.upstream_name(self.call.tool))
+    fn definition(&self, tool: &'a Tool) -> Option<&'a Definition> {
+        self.revision.definition(tool, self.call.tool)
     }
 }

@@ -3,10 +3,10 @@ use std::time::Duration;
 use api::KeptResult;
 use foldhash::HashMap;
 use identity::Caller;
-use parking_lot::RwLock;
-use policy::Definition;
+use parking_lot::{Mutex, RwLock};
+use policy::{Definition, Vars};
 use serde_json::Value;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 use tower::retry::budget::{Budget, TpsBudget};
 
 use crate::{
@@ -53,8 +53,12 @@ impl Retries {
 pub struct Target<'a> {
     pub caller: &'a Caller,
     pub upstream: &'a str,
-    /// Its `name` is the upstream's own.
-    pub definition: &'a Definition,
+    /// The upstream's own, for a tool or a prompt.
+    pub name: &'a str,
+    pub definition: Option<&'a Definition>,
+    /// `None` for a tool that the policy does not list.
+    pub vars: Option<Vars<'a>>,
+    pub clock: &'a Clock,
     /// JSON text, and the same parsed.
     pub arguments: &'a str,
     pub values: &'a Value,
@@ -63,8 +67,53 @@ pub struct Target<'a> {
     pub parent: Option<Parent>,
 }
 
+/// A call's deadline does not run while a person is asked, or a server starts.
+#[derive(Default)]
+pub struct Clock(Mutex<Pauses>);
+
+#[derive(Default)]
+struct Pauses {
+    count: u32,
+    since: Option<Instant>,
+    past: Duration,
+}
+
+impl Clock {
+    /// `work` must have a limit of its own.
+    pub async fn paused<T>(&self, work: impl Future<Output = T>) -> T {
+        struct Pause<'a>(&'a Clock);
+        impl Drop for Pause<'_> {
+            fn drop(&mut self) {
+                let Pauses { count, since, past } = &mut *self.0.0.lock();
+                *count -= 1;
+                *past += since.take_if(|_| *count == 0).map(|since| since.elapsed()).unwrap_or_default();
+            }
+        }
+        let _pause = {
+            let mut pauses = self.0.lock();
+            pauses.count += 1;
+            pauses.since.get_or_insert_with(Instant::now);
+            Pause(self)
+        };
+        work.await
+    }
+
+    async fn reaches(&self, deadline: Instant) {
+        loop {
+            let due = {
+                let pauses = self.0.lock();
+                deadline + pauses.past + pauses.since.map(|since| since.elapsed() + FIRST_PAUSE).unwrap_or_default()
+            };
+            if due <= Instant::now() {
+                return;
+            }
+            sleep_until(due).await;
+        }
+    }
+}
+
 /// Why an upstream gave no answer.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Failure {
     pub reach: Reach,
     /// For the record and the log. The model never sees it.
@@ -83,6 +132,8 @@ pub enum Reach {
     Faulted,
     /// The tool may have run.
     Unknown,
+    /// The caller took the call back. The tool may have run.
+    Cancelled,
 }
 
 impl Failure {
@@ -92,17 +143,24 @@ impl Failure {
         };
         match self.reach {
             Reach::NotSent => (Status::Failed, Refusal::unreachable(tool)),
-            Reach::Unknown if writes => (Status::Unknown, unknown_outcome(tool)),
+            Reach::Cancelled if !writes => (Status::Abandoned, cancelled(tool)),
+            Reach::Unknown | Reach::Cancelled if writes => (Status::Unknown, unknown_outcome(tool)),
             Reach::Faulted if writes => (
                 Status::Unknown,
                 failed("the call may have taken effect, so check before you repeat it, and tell the user"),
             ),
-            Reach::Busy | Reach::Faulted | Reach::Unknown => {
+            Reach::Busy | Reach::Faulted | Reach::Unknown | Reach::Cancelled => {
                 (Status::Failed, failed("try again in a moment").retry_around(1000))
             }
             Reach::Rejected => (Status::Failed, failed("do not retry, and tell the user")),
         }
     }
+}
+
+pub(crate) const CANCELLED: &str = "the caller cancelled it";
+
+pub(crate) fn cancelled(tool: &str) -> Refusal {
+    Refusal::new(Code::UpstreamFailed, "cancelled", format!("The call to `{tool}` was cancelled."))
 }
 
 pub(crate) fn unknown_outcome(tool: &str) -> Refusal {
@@ -120,18 +178,21 @@ pub(crate) async fn execute<D: Dispatch>(
     case: &Case<'_>,
     route: Route<'_>,
 ) -> Result<(D::Reply, Status), Failure> {
-    let Route { upstream, definition } = route;
+    let (Route { upstream, name, definition }, clock) = (route, &Clock::default());
     let target = Target {
         caller: case.call.caller,
         upstream,
+        name,
         definition,
+        vars: case.tool.map(|tool| case.vars(tool)),
+        clock,
         arguments: &case.arguments.sent,
         values: &case.arguments.value,
         idempotency_key: permit.ticket().idempotency_key(),
         parent: permit.ticket().watched.as_ref().and_then(|watched| watched.outgoing()),
     };
     let timeout = Duration::from_millis(permit.ticket().timeout_ms);
-    let timed_out = |_| {
+    let timed_out = || {
         Err(Failure {
             reach: Reach::Unknown,
             detail: format!("no answer within {}", humantime::format_duration(timeout)),
@@ -141,9 +202,15 @@ pub(crate) async fn execute<D: Dispatch>(
         (Instant::now() + timeout, FIRST_PAUSE, case.tool.map_or(0, |tool| tool.retries));
     retries.with(upstream, Budget::deposit);
     loop {
-        let result = timeout_at(deadline, dispatch.send(target)).await.unwrap_or_else(timed_out);
+        let result = tokio::select! {
+            biased;
+            result = dispatch.send(target) => result,
+            () = clock.reaches(deadline) => timed_out(),
+            // A client that gives up on a write under a key will come back for its result.
+            () = case.call.cancelled(), if target.idempotency_key.is_none() => Err(Failure { reach: Reach::Cancelled, detail: CANCELLED.into() }),
+        };
         let is_safe = match result.as_ref().map_err(|failure| failure.reach) {
-            Ok(_) | Err(Reach::Rejected) => return result,
+            Ok(_) | Err(Reach::Rejected | Reach::Cancelled) => return result,
             Err(reach) => reach == Reach::NotSent || !permit.ticket().writes,
         };
         if !is_safe || left == 0 || Instant::now() + 2 * pause >= deadline || !retries.with(upstream, Budget::withdraw)

@@ -2,6 +2,7 @@
 
 use api::{Halt, Scope};
 use foldhash::HashMap;
+use identity::Caller;
 
 use crate::{Code, Refusal, case::Case};
 
@@ -27,18 +28,32 @@ impl Halts {
         halts
     }
 
-    pub(crate) fn check(&self, case: &Case) -> Result<(), Refusal> {
-        let (caller, tool) = (case.call.caller, case.call.tool);
-        let values = [&*case.conversation.name.id, &caller.user, &caller.agent, &caller.tenant];
+    /// The halt in force that covers such a call. With `names_tool`, only one that names a tool counts.
+    pub(crate) fn find(
+        &self,
+        caller: &Caller,
+        conversation: &str,
+        tool: &str,
+        at_us: i64,
+        names_tool: bool,
+    ) -> Option<&Halt> {
+        let values = [conversation, &caller.user, &caller.agent, &caller.tenant];
         let covers = |scope: &Scope| {
             let wanted = [&scope.conversation, &scope.user, &scope.agent, &scope.tenant];
             wanted.into_iter().zip(values).all(|(wanted, own)| wanted.is_empty() || wanted == own)
-                && (scope.tool.is_empty() || policy::glob_matches(&scope.tool, tool))
+                && if scope.tool.is_empty() { !names_tool } else { policy::glob_matches(&scope.tool, tool) }
         };
         let indexed = values.into_iter().chain([tool]).filter_map(|value| self.by_value.get(value)).flatten();
         let mut in_force =
-            indexed.chain(&self.broad).filter(|halt| halt.expires_at_us == 0 || case.at_us < halt.expires_at_us);
-        let Some(halt) = in_force.find(|halt| halt.scope.as_ref().is_none_or(covers)) else { return Ok(()) };
+            indexed.chain(&self.broad).filter(|halt| halt.expires_at_us == 0 || at_us < halt.expires_at_us);
+        in_force.find(|halt| halt.scope.as_ref().map_or(!names_tool, covers))
+    }
+
+    pub(crate) fn check(&self, case: &Case) -> Result<(), Refusal> {
+        let Some(halt) = self.find(case.call.caller, &case.conversation.name.id, case.call.tool, case.at_us, false)
+        else {
+            return Ok(());
+        };
         let message = "An operator has halted calls such as this one; do not retry, and tell the user.";
         let retry_after_ms =
             (halt.expires_at_us > 0).then(|| (halt.expires_at_us - case.at_us).unsigned_abs().div_ceil(1000));

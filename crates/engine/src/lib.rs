@@ -40,7 +40,7 @@ pub use call::{About, Attendant, Call, Confirming, Door};
 use case::Case;
 pub use conversation::{Resumed, shortened as conversation_id};
 use dispatch::Retries;
-pub use dispatch::{Dispatch, Failure, Reach, Target};
+pub use dispatch::{Clock, Dispatch, Failure, Reach, Target};
 pub use entries::Strangers;
 use foldhash::HashSet;
 use halts::Halts;
@@ -57,6 +57,9 @@ use refusal::Cause;
 pub use refusal::{Code, Refusal};
 pub use revision::{Revision, Unidentified};
 pub use telemetry::{Parent, Telemetry, gauge};
+
+/// How long a tool's request for input can be answered.
+pub const ROUND_MS: u64 = 15 * 60_000;
 
 pub struct Engine {
     ledger: Ledger,
@@ -137,6 +140,25 @@ impl Engine {
         self.halts.store(Arc::new(Halts::new(halts)));
     }
 
+    /// Whether an operator has halted `tool` by name, for `caller` in any conversation.
+    pub fn is_halted(&self, caller: &Caller, tool: &str) -> bool {
+        self.halts.load().find(caller, "", tool, records::now_us(), true).is_some()
+    }
+
+    /// Another thing whenever the halts have changed.
+    pub fn halts(&self) -> Arc<impl Send + Sync + use<>> {
+        self.halts.load_full()
+    }
+
+    pub fn is_revoked(&self, caller: &Caller) -> bool {
+        self.revoked.load().contains(&caller.fingerprint)
+    }
+
+    /// Counts something that stays open, such as a stream, as one of `caller`'s calls in progress.
+    pub fn occupy(&self, caller: &Caller) -> Result<impl Send + use<'_>, Refusal> {
+        self.load.admit(ledger::Digest::of(&[&caller.tenant, &caller.user]))
+    }
+
     pub fn set_revoked(&self, fingerprints: impl IntoIterator<Item = [u8; 32]>) {
         self.revoked.store(Arc::new(fingerprints.into_iter().collect()));
     }
@@ -150,9 +172,7 @@ impl Engine {
         address: &str,
     ) -> Result<Arc<Caller>, Unidentified> {
         let unidentified = match revision.identify(token).await {
-            Ok(caller) if self.revoked.load().contains(&caller.fingerprint) => {
-                Unidentified::Invalid("the token has been revoked".into())
-            }
+            Ok(caller) if self.is_revoked(&caller) => Unidentified::Invalid("the token has been revoked".into()),
             Ok(caller) => return Ok(caller),
             Err(unidentified) => unidentified,
         };
@@ -176,7 +196,12 @@ impl Engine {
     ) -> Result<Option<D::Reply>, Refusal> {
         let mut case = Case::open(revision, call, self.max_json_depth, None);
         let route = case.route();
-        let (mut permit, spent) = match self.decide(&mut case, journey, route.as_ref().err()).await? {
+        let cleared = tokio::select! {
+            biased;
+            cleared = self.decide(&mut case, journey, route.as_ref().err()) => cleared?,
+            () = call.cancelled() => return Err(dispatch::cancelled(call.tool)),
+        };
+        let (mut permit, spent) = match cleared {
             Cleared::Go(permitted) => permitted,
             Cleared::Repeat(kept) => return Ok(Some(dispatch.replay(kept))),
             Cleared::Again => return Ok(None),
@@ -193,7 +218,7 @@ impl Engine {
         match result {
             Ok((reply, status)) => {
                 let cleaned =
-                    permit.close(status, revision, D::keep(&reply), (Some(route.definition), call.attendant)).await?;
+                    permit.close(status, revision, D::keep(&reply), (route.definition, call.attendant)).await?;
                 Ok(Some(if let Some(cleaned) = cleaned { dispatch.replace(reply, cleaned) } else { reply }))
             }
             Err(failure) => Err(Box::pin(permit.fail(&failure, revision)).await),

@@ -250,8 +250,14 @@ impl<'a> Permit<'a> {
             Verdict::Pass => claim.done(&revision.keys, cleaned.clone().unwrap_or(result)),
             _ => claim.done(&revision.keys, KeptResult::default()),
         });
-        self.settle(status, if status == Status::Error { Ending::Error } else { Ending::Ok }, end, outcome, lesson)
-            .await;
+        self.settle(
+            status,
+            Some(if status == Status::Error { Ending::Error } else { Ending::Ok }),
+            end,
+            outcome,
+            lesson,
+        )
+        .await;
         let handed = match (verdict, self.ticket.review.take()) {
             (Verdict::Refuse(refusal), _) => Err(refusal),
             (Verdict::Review(findings, marked), Some(review)) => {
@@ -270,14 +276,18 @@ impl<'a> Permit<'a> {
         let detail = revision.masker.and(&self.ticket.secrets).excerpt(&failure.detail, 2000).0.into_owned();
         let outcome = Outcome { detail, code: refusal.code.name().into(), ..self.ending(status) };
         if let Some(Settlement { write: Some(write), .. }) = self.ticket.settlement
-            && failure.reach == Reach::Unknown
+            && matches!(failure.reach, Reach::Unknown | Reach::Cancelled)
         {
             // Under no tool's name, since it must end no run of failures.
             let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
             self.engine.ledger.note(single(self.ticket.id, "unknown", self.ticket.conversation, op)).await;
         }
         // An upstream that turns a request away is still up, so that counts as the tool's own error would.
-        let ending = if failure.reach == Reach::Rejected { Ending::Error } else { Ending::Fault };
+        let ending = match failure.reach {
+            Reach::Cancelled => None,
+            Reach::Rejected => Some(Ending::Error),
+            _ => Some(Ending::Fault),
+        };
         self.settle(
             status,
             ending,
@@ -295,7 +305,7 @@ impl<'a> Permit<'a> {
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
-    async fn settle(&mut self, status: Status, ending: Ending, end: End, outcome: Outcome, mut lesson: Lesson) {
+    async fn settle(&mut self, status: Status, ending: Option<Ending>, end: End, outcome: Outcome, mut lesson: Lesson) {
         self.outcome = Some(outcome);
         self.free_slots();
         if let Some(claim) = self.ticket.claim() {
@@ -308,7 +318,7 @@ impl<'a> Permit<'a> {
             .then_some(Op::Untaint {});
         let counted = self.ticket.settlement.take().and_then(
             |Settlement { tool, facts, was_failing, max_failures, passage, .. }| {
-                self.engine.breakers.count(&self.ticket.tool, passage, ending);
+                self.engine.breakers.count(&self.ticket.tool, passage, ending?);
                 let cool_down_ms = passage.settings.cool_down_ms;
                 match status {
                     Status::Ok if was_failing || !facts.is_empty() => Some(Op::Success { tool, facts }),

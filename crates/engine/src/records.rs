@@ -75,6 +75,8 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         tool_call_id: bounded(call.about.tool_call_id, MAX_ID),
         reason: case.reason(),
         by_person: call.about.by_person,
+        method: call.about.method.into(),
+        continues: call.continues.is_some(),
         idempotency_key: call
             .idempotency_key
             .map(|own| canonical::keyed(key, &[own]).as_str().into())

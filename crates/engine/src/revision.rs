@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
-use content::Masker;
+use content::{Cleaner, Form, Masker};
 use identity::{Caller, Keyring, Rejected, Verifier};
-use policy::{Catalog, Definition, Mode, Policy, Tool, Vars};
+use policy::{Catalog, Definition, Kind, Mode, OnInjection, Policy, Returns, Tool, Vars};
 
 /// One version of a policy with all that goes with it. A call keeps the revision that it began under.
 #[derive(Clone)]
@@ -38,50 +38,74 @@ impl Revision {
         }
     }
 
-    /// The MCP definitions of the tools that `caller` could call with some arguments, in the order
-    /// of the policy's upstreams and then of each upstream's own list.
-    pub fn tools_for(&self, caller: &Caller, address: &str) -> Vec<String> {
-        let observing = self.policy.mode == Mode::Observe;
-        let client = caller.client.as_deref().unwrap_or(address);
-        let mut shown = Vec::new();
-        for (upstream, definition) in self.definitions() {
-            let mut names = self.policy.names_of(upstream, &definition.name).peekable();
-            if observing
-                && names.peek().is_none()
-                && self.unlisted(&definition.name).is_some_and(|(first, _)| first == upstream)
-            {
-                shown.push(definition.json.clone());
+    /// The MCP definitions of the tools that `caller` could call with some arguments, in the order of the policy's
+    /// upstreams and then of each upstream's own list. Those that the policy itself defines come last.
+    pub fn tools_for(&self, caller: &Caller, address: &str, is_halted: impl Fn(&str) -> bool) -> Vec<String> {
+        let (observing, mut shown) = (self.policy.mode == Mode::Observe, Vec::new());
+        let present = |name: &str, tool: &Tool, definition: &Definition| {
+            (self.shows(caller, address, name, tool) && !is_halted(name))
+                .then(|| tool.present(name, definition, !observing).ok())?
+        };
+        for upstream in &self.policy.upstreams {
+            for definition in self.catalog.get(&upstream.name).into_iter().flat_map(|listing| listing.iter()) {
+                let mut names = self.policy.names_of(upstream, &definition.name).peekable();
+                if observing
+                    && names.peek().is_none()
+                    && self.unlisted(&definition.name).is_some_and(|(first, _)| first == upstream.name)
+                {
+                    shown.push(definition.json.clone());
+                }
+                shown.extend(names.filter_map(|(name, tool)| present(&name, tool, definition)));
             }
-            let is_shown = |&(name, tool): &(&str, &Tool)| {
-                observing
-                    || self.policy.may_show(&Vars {
-                        caller,
-                        client,
-                        name,
-                        tool,
-                        args: None,
-                        now_us: 0,
-                        unknown: &[],
-                        risk: None,
-                    })
-            };
-            shown.extend(
-                names.filter(is_shown).filter_map(|(name, tool)| tool.present(name, definition, !observing).ok()),
-            );
         }
+        shown.extend(
+            self.policy.tools().iter().filter_map(|tool| present(&tool.name, tool, &tool.recipe.as_ref()?.definition)),
+        );
         shown
+    }
+
+    /// Whether `caller` could use `tool` under `name`, with some arguments.
+    pub fn shows(&self, caller: &Caller, address: &str, name: &str, tool: &Tool) -> bool {
+        let client = caller.client.as_deref().unwrap_or(address);
+        self.policy.mode == Mode::Observe
+            || self.policy.may_show(&Vars {
+                caller,
+                client,
+                name,
+                tool,
+                args: None,
+                now_us: 0,
+                unknown: &[],
+                risk: None,
+            })
+    }
+
+    pub fn definition<'a>(&'a self, tool: &'a Tool, name: &str) -> Option<&'a Definition> {
+        let pinned = || {
+            self.catalog.get(tool.upstream.as_ref().filter(|_| tool.kind == Kind::Tool)?)?.get(tool.upstream_name(name))
+        };
+        tool.recipe.as_ref().map(|recipe| &recipe.definition).or_else(pinned)
+    }
+
+    /// Screens and redacts what an upstream sends besides results, such as a question or an entry of a list. `None` if nothing has changed.
+    pub fn clean_aside(&self, tool: Option<&Tool>, json: &str) -> Option<String> {
+        let settings = tool.map_or(&self.policy.content, |tool| &tool.content);
+        let cleaner = Cleaner {
+            screen: tool.is_none_or(|tool| tool.returns != Returns::Trusted).then_some(&settings.screen),
+            only_marks: settings.on_injection == OnInjection::Mark,
+            redactor: settings.redactor.as_deref(),
+            ..Cleaner::default()
+        };
+        cleaner.clean(json, Form::Result, &mut Default::default()).filter(|_| self.policy.mode != Mode::Observe)
     }
 
     /// The first upstream that offers `name`, if the policy does not list it.
     pub(crate) fn unlisted(&self, name: &str) -> Option<(&str, &Definition)> {
-        let mut upstreams = self.policy.upstreams.iter().filter(|_| self.policy.tool(name).is_none());
+        let mut upstreams = self
+            .policy
+            .upstreams
+            .iter()
+            .filter(|upstream| upstream.prefix.is_empty() && self.policy.tool(name).is_none());
         upstreams.find_map(|upstream| Some((upstream.name.as_str(), self.catalog.get(&upstream.name)?.get(name)?)))
-    }
-
-    fn definitions(&self) -> impl Iterator<Item = (&str, &Definition)> {
-        self.policy.upstreams.iter().flat_map(|upstream| {
-            let definitions = self.catalog.get(&upstream.name).into_iter().flat_map(|listing| listing.iter());
-            definitions.map(|definition| (upstream.name.as_str(), definition))
-        })
     }
 }

@@ -52,10 +52,10 @@ impl Live {
         std::iter::once(self).chain(self.canary.as_deref())
     }
 
-    fn with_catalog(&self, catalog: &Catalog) -> Arc<Self> {
+    fn with_catalog(&self, catalog: &dyn Fn(&Policy) -> Catalog) -> Arc<Self> {
         let canary = self.canary.as_ref().map(|canary| canary.with_catalog(catalog));
         Arc::new(Self {
-            revision: Revision { catalog: catalog.clone(), ..self.revision.clone() },
+            revision: Revision { catalog: catalog(&self.revision.policy), ..self.revision.clone() },
             canary,
             ..self.clone()
         })
@@ -72,7 +72,7 @@ pub struct Update {
 
 pub struct Active {
     live: ArcSwapOption<Live>,
-    outbound: Outbound,
+    pub(crate) outbound: Outbound,
     /// Held while a new `Live` is built.
     held: Mutex<Held>,
     /// What this node's upstreams listed last. Until one is pinned, its listing stands in.
@@ -110,6 +110,18 @@ impl Active {
         self.live.store(None);
     }
 
+    /// Ends the sessions and processes of upstreams that are idle, or all of them.
+    pub fn sweep(&self, all: bool) {
+        self.live().iter().flat_map(|live| live.versions()).for_each(|live| live.upstreams.sweep(all));
+    }
+
+    /// Whether the control plane is to pin this upstream's tools.
+    pub fn is_pinned(&self, upstream: &str) -> bool {
+        self.live().is_some_and(|live| {
+            live.versions().any(|live| live.revision.policy.upstream(upstream).is_some_and(|it| it.is_pinned))
+        })
+    }
+
     pub fn listings(&self) -> watch::Receiver<Catalog> {
         self.listings.subscribe()
     }
@@ -120,8 +132,16 @@ impl Active {
         held.pins.extend(update.pins);
         held.keys = update.keys.or(held.keys.take());
         let Some(keys) = &held.keys else { return Err("the control plane sent no keys".into()) };
-        let mut catalog = self.listings.borrow().clone();
-        catalog.extend(held.pins.clone());
+        let (listings, pins) = (self.listings.borrow().clone(), &held.pins);
+        let catalog = |policy: &Policy| -> Catalog {
+            let listing = |it: &policy::Upstream| {
+                Some((
+                    it.name.clone(),
+                    Arc::clone(pins.get(&it.name).filter(|_| it.is_pinned).or(listings.get(&it.name))?),
+                ))
+            };
+            policy.upstreams.iter().filter(|upstream| upstream.speaks_mcp()).filter_map(listing).collect()
+        };
 
         let current = self.live();
         let install = |published| self.install(published, keys, &catalog, current.as_deref());
@@ -170,7 +190,7 @@ impl Active {
         &self,
         published: Published,
         keys: &Arc<Keyring>,
-        catalog: &Catalog,
+        catalog: &dyn Fn(&Policy) -> Catalog,
         current: Option<&Live>,
     ) -> Result<(), String> {
         let connect = |policy: &Policy| {
@@ -188,7 +208,7 @@ impl Active {
         let revision = Revision {
             version,
             canary: if canary.is_some() { published.latest } else { 0 },
-            catalog: catalog.clone(),
+            catalog: catalog(&policy),
             keys: Arc::clone(keys),
             verifier: Verifier::new(
                 &policy.identity.trust,
@@ -200,10 +220,12 @@ impl Active {
             policy,
         };
         let canary = canary.map(|(policy, upstreams)| {
-            let revision = Revision { version: published.latest, policy, ..revision.clone() };
+            let revision =
+                Revision { version: published.latest, catalog: catalog(&policy), policy, ..revision.clone() };
             Arc::new(Live { revision, upstreams, canary: None, published: published.clone() })
         });
         self.live.store(Some(Arc::new(Live { revision, upstreams, canary, published })));
+        self.listings.send_modify(|_| {});
         self.discovery.wake();
         Ok(())
     }

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use api::{Conclusion, Filing, KeptResult, consult_request};
-use bytes::Bytes;
 use content::json::{self, Object};
 use engine::{Begun, Call, Code, Declined, Dispatch, Door, FiledCall, Journey, Refusal};
 use http::HeaderMap;
 use identity::{STATEMENT_SECONDS, unix_seconds};
-use upstream::mcp::{Reply, Request, ToolCall};
+use upstream::mcp::{Forward, Relay, Reply, Request};
 
 use crate::{Gateway, Live};
 
@@ -17,12 +16,12 @@ use crate::{Gateway, Live};
 pub struct Client<'a> {
     pub request: &'a Request<'a>,
     pub headers: &'a HeaderMap,
-    pub notify: &'a (dyn Fn(Bytes) + Sync),
+    pub relay: &'a dyn Relay,
 }
 
 impl<'a> Client<'a> {
-    fn dispatch(self, live: &'a Live) -> ToolCall<'a> {
-        ToolCall { upstreams: &live.upstreams, request: self.request, headers: self.headers, notify: self.notify }
+    fn dispatch(self, live: &'a Live) -> Forward<'a> {
+        Forward { upstreams: &live.upstreams, request: self.request, headers: self.headers, relay: self.relay }
     }
 }
 
@@ -38,7 +37,14 @@ impl Gateway {
             Code::UpstreamFailed => refusal.retryable || !tool.effect.writes(),
             code => code == Code::BreakerOpen,
         };
-        match live.revision.policy.tool(call.tool).filter(has_failed).and_then(|tool| tool.fallback.as_deref()) {
+        match live
+            .revision
+            .policy
+            .tool(call.tool)
+            .filter(|_| call.continues.is_none())
+            .filter(has_failed)
+            .and_then(|tool| tool.fallback.as_deref())
+        {
             Some(fallback) => Box::pin(self.fall_back(live, call, client, fallback)).await.ok_or(refusal),
             None => Err(refusal),
         }
@@ -69,7 +75,7 @@ impl Gateway {
         let id = filing.approval.map(|approval| approval.id).unwrap_or_default();
         let (live, mut journey) =
             (self.active.ready_for(&live, &call).await, Journey::approved(id.clone(), filing.binding));
-        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
+        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), relay: &() };
         let ended = self.travel(&live, &call, client, &mut journey).await;
         let mut conclusion = Conclusion { id, has_taken: journey.has_taken_approval, ..Conclusion::default() };
         match ended {
@@ -87,7 +93,7 @@ impl Gateway {
             }
             Ok(reply) => {
                 conclusion.outcome = if reply.is_error { "error" } else { "ok" }.into();
-                conclusion.result = Some(engine::bounded(ToolCall::keep(&reply)));
+                conclusion.result = Some(engine::bounded(Forward::keep(&reply)));
             }
         }
         for _ in 0..600 {
@@ -125,7 +131,10 @@ impl Gateway {
         );
         let reply = self.travel(&live, &Call { tool, ..*call }, client, &mut Journey::default()).await.ok()?;
         let note = format!("`{}` is unavailable; this is the answer of `{tool}` in its place.", call.tool);
-        let noted = content::with_note(str::from_utf8(&reply.payload).ok().filter(|_| !reply.is_error)?, &note)?;
+        let noted = content::with_note(
+            str::from_utf8(&reply.payload).ok().filter(|_| !reply.is_error && !reply.is_incomplete)?,
+            &note,
+        )?;
         let mut result = Object::parse(&noted).ok()?;
         let mut meta = Object::parse(result.borrow("_meta").unwrap_or("{}")).unwrap_or_default();
         meta.set("pawlgate/fallback", json::quote(tool));

@@ -13,14 +13,17 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use identity::Caller;
 use parking_lot::Mutex;
-use policy::Listing;
+use policy::{Endpoint, Kind, Listing, Upstream};
 use tokio::{sync::Notify, time::timeout};
+use upstream::mcp::{Abilities, List, Server};
 
 use crate::{Active, Live};
 
 const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long readiness, or a request, waits for an upstream that has never been listed.
 const PATIENCE: Duration = Duration::from_secs(3);
+const COMMAND_PATIENCE: Duration = Duration::from_secs(15);
+const GLANCE: Duration = Duration::from_millis(250);
 /// Listing waits this long after a new version, so that it does not compete with the rollout.
 const SETTLE: Duration = Duration::from_millis(500);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
@@ -28,10 +31,13 @@ const REFRESH_EVERY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Discovery {
-    attempts: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Attempt>>>>,
+    attempts: Mutex<HashMap<String, Attempts>>,
     new_policy: Notify,
     has_tried_all: AtomicBool,
 }
+
+/// When the first began, and the latest.
+type Attempts = (Instant, Arc<tokio::sync::Mutex<Attempt>>);
 
 #[derive(Default)]
 struct Attempt {
@@ -40,6 +46,10 @@ struct Attempt {
 }
 
 impl Discovery {
+    fn attempts(&self, upstream: &str) -> Attempts {
+        self.attempts.lock().entry(upstream.into()).or_insert_with(|| (Instant::now(), Arc::default())).clone()
+    }
+
     pub(crate) fn wake(&self) {
         self.new_policy.notify_one();
     }
@@ -56,18 +66,28 @@ impl Active {
     pub async fn ready_for(&self, live: &Arc<Live>, call: &Call<'_>) -> Arc<Live> {
         let live = live.of(call);
         let policy = &live.revision.policy;
-        let is_needed = |name: &str| {
-            call.tool.is_empty() || policy.tool(call.tool).is_some_and(|tool| tool.upstream.as_deref() == Some(name))
-        };
-        let names = policy.upstreams.iter().map(|upstream| upstream.name.as_str());
-        let missing: Vec<_> =
-            names.filter(|name| !live.revision.catalog.contains_key(*name) && is_needed(name)).collect();
+        let own = policy.tool(call.tool).filter(|tool| tool.kind == Kind::Tool).and_then(|tool| tool.upstream.as_ref());
+        let needed =
+            policy.upstreams.iter().filter(|it| (call.tool.is_empty() || own == Some(&it.name)) && it.speaks_mcp());
+        let missing: Vec<_> = needed.filter(|it| !live.revision.catalog.contains_key(&it.name)).collect();
         if missing.is_empty() {
             return Arc::clone(live);
         }
-        Box::pin(timeout(PATIENCE, join_all(missing.into_iter().map(|name| self.list(live, name, Some(call.caller))))))
-            .await
-            .ok();
+        let wait = |upstream: &'_ Upstream| {
+            let patience = if matches!(upstream.endpoint, Endpoint::Command(_)) { COMMAND_PATIENCE } else { PATIENCE };
+            // A member that has kept others waiting once costs a list no more than its own tools.
+            let is_personal = live.upstreams.get(&upstream.name).is_some_and(Server::needs_caller);
+            let waited = if own.is_some() || is_personal {
+                Duration::ZERO
+            } else {
+                self.discovery.attempts(&upstream.name).0.elapsed()
+            };
+            patience.saturating_sub(waited).max(GLANCE)
+        };
+        Box::pin(join_all(
+            missing.into_iter().map(|it| timeout(wait(it), self.list(live, &it.name, Some(call.caller)))),
+        ))
+        .await;
         Arc::clone(self.live().as_ref().unwrap_or(live).of(call))
     }
 
@@ -109,19 +129,18 @@ impl Active {
     }
 
     /// Returns false if it failed. One attempt at a time serves all who wait for it.
-    async fn list(&self, live: &Live, name: &str, caller: Option<&Caller>) -> bool {
+    pub(crate) async fn list(&self, live: &Live, name: &str, caller: Option<&Caller>) -> bool {
         let Some(server) = live.upstreams.get(name) else { return true };
         let nobody = Caller::anonymous("", "");
         let Some(caller) = (if server.needs_caller() { caller } else { Some(&nobody) }) else {
             return true;
         };
-        let (asked, attempt) =
-            (Instant::now(), Arc::clone(self.discovery.attempts.lock().entry(name.into()).or_default()));
+        let (asked, attempt) = (Instant::now(), self.discovery.attempts(name).1);
         let mut attempt = attempt.lock().await;
         if attempt.ended.is_some_and(|ended| ended > asked) && !(attempt.failed && server.needs_caller()) {
             return !attempt.failed;
         }
-        let listed = match timeout(LIST_TIMEOUT, server.list_tools(caller)).await {
+        let listed = match timeout(LIST_TIMEOUT, server.list(caller, List::TOOLS, Abilities::ALL)).await {
             Ok(Ok(json)) => Listing::parse(json).map_err(|error| format!("a tool's definition is malformed: {error}")),
             Ok(Err(failure)) => Err(failure.detail),
             Err(_) => Err("it did not answer in time".into()),
@@ -131,6 +150,7 @@ impl Active {
         match listed {
             Ok(listing) => {
                 self.set_listing(name, listing);
+                server.watch_lists(&nobody);
                 if was_failing {
                     tracing::info!("the upstream `{name}` answers again");
                 }

@@ -3,15 +3,23 @@
 mod active;
 mod calls;
 mod discovery;
+mod exposure;
 mod mcp;
 mod persist;
 
-use std::sync::Arc;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 pub use active::{Active, Live, Published, Update};
 use axum::body::Body;
 pub use calls::Client;
 use engine::Engine;
+pub use exposure::Exposure;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
 pub use persist::{Persistence, Persistent};
@@ -22,14 +30,51 @@ pub const CONVERSATION_HEADER: &str = "x-conversation-id";
 pub struct Gateway {
     pub engine: Engine,
     pub active: Active,
+    pub exposure: Exposure,
     pub max_request_bytes: usize,
     pub max_json_depth: usize,
+    levels: mcp::Levels,
+    is_closing: AtomicBool,
 }
 
 impl Gateway {
+    pub fn new(
+        engine: Engine,
+        active: Active,
+        exposure: Exposure,
+        max_request_bytes: usize,
+        max_json_depth: usize,
+    ) -> Self {
+        Self {
+            engine,
+            active,
+            exposure,
+            max_request_bytes,
+            max_json_depth,
+            levels: Default::default(),
+            is_closing: AtomicBool::new(false),
+        }
+    }
+
     /// Answers a request to `/mcp`.
     pub async fn mcp(self: Arc<Self>, request: Request<Incoming>, address: Arc<str>) -> Response<Body> {
         mcp::serve(self, request, address).await
+    }
+
+    /// Its work in the background. Never returns.
+    pub async fn run(&self) {
+        let sweep = async {
+            loop {
+                tokio::time::sleep(Duration::from_millis(500)).await;
+                self.active.sweep(false);
+            }
+        };
+        tokio::join!(self.active.discover(), sweep, mcp::spread_news(self), self.levels.follow(self.engine.ledger()));
+    }
+
+    /// Ends the streams that only wait for news, which would never end by themselves.
+    pub fn close_streams(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
     }
 
     /// The keys with which upstreams check `Pawlgate-Caller`.

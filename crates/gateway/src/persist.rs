@@ -13,11 +13,23 @@ use engine::Attendant;
 
 /// Tells a [`Persistent`] to go on by itself if it is dropped.
 #[derive(Clone, Default)]
-pub struct Persistence(Arc<AtomicBool>);
+pub struct Persistence(Arc<Flags>);
+
+#[derive(Default)]
+struct Flags {
+    goes_on: AtomicBool,
+    is_dropped: AtomicBool,
+}
+
+impl Persistence {
+    pub(crate) fn has_lost_its_client(&self) -> bool {
+        self.0.is_dropped.load(Ordering::Relaxed)
+    }
+}
 
 impl Attendant for Persistence {
     fn see_through(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.goes_on.store(true, Ordering::Relaxed);
     }
 }
 
@@ -45,10 +57,11 @@ impl<T: Send> Future for Persistent<T> {
 
 impl<T: Send> Drop for Persistent<T> {
     fn drop(&mut self) {
-        if let Some(work) = self.work.take().filter(|_| self.persistence.0.load(Ordering::Relaxed))
+        if let Some(work) = self.work.take().filter(|_| self.persistence.0.goes_on.load(Ordering::Relaxed))
             && !std::thread::panicking()
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
+            self.persistence.0.is_dropped.store(true, Ordering::Relaxed);
             runtime.spawn(work);
         }
     }

@@ -7,6 +7,7 @@
 
 mod digest;
 mod local;
+mod mail;
 mod redis;
 mod slots;
 mod step;
@@ -15,6 +16,7 @@ mod words;
 use std::{io, path::Path, sync::Arc};
 
 pub use digest::{Digest, Digester, Key};
+pub use mail::{Address, Mailbox};
 pub use slots::{Lease, NoSlot, Slot, Wanted};
 pub use step::*;
 pub use words::{Word, Words};

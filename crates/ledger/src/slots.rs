@@ -58,19 +58,28 @@ pub struct Slot {
 
 pub(crate) struct Inbox {
     pub(crate) node: Digest,
+    pub(crate) mailboxes: crate::mail::Mailboxes,
     waiters: Mutex<HashMap<String, oneshot::Sender<Place>>>,
 }
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self { node: unique(), waiters: Mutex::default() }
+        Self { node: unique(), mailboxes: Default::default(), waiters: Mutex::default() }
     }
 }
 
 impl Inbox {
     /// `message` is a holder, after `+` if it has a slot now, or `-` if it was pushed out of a full queue.
+    /// After `m` it is the sender, a topic and a text.
     pub(crate) fn deliver(&self, message: &str) {
-        if let Some((sign, holder)) = message.split_at_checked(1)
+        if let Some((sender, rest)) =
+            message.strip_prefix('m').and_then(|mail| mail.split_at_checked(self.node.as_str().len()))
+        {
+            let (topic, text) = rest.split_at_checked(sender.len()).unwrap_or_default();
+            if sender != self.node.as_str() {
+                self.mailboxes.deliver(topic, text);
+            }
+        } else if let Some((sign, holder)) = message.split_at_checked(1)
             && let Some(waiter) = self.waiters.lock().remove(holder)
         {
             waiter.send(if sign == "+" { Place::Held } else { Place::Full }).ok();
@@ -157,6 +166,6 @@ impl Drop for Slot {
     }
 }
 
-fn unique() -> Digest {
+pub(crate) fn unique() -> Digest {
     Digest::of(&[uuid::Uuid::now_v7().simple().encode_lower(&mut [0; 32])])
 }

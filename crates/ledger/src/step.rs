@@ -107,6 +107,8 @@ pub struct Turn {
     pub taints: bool,
     pub is_sensitive: bool,
     pub scrutiny: Option<Scrutiny>,
+    /// It goes on with a call that has been counted. Only a stop refuses it, and only its taint counts.
+    pub continues: bool,
 }
 
 /// What is asked of a call's values, if its conversation is tainted.

@@ -30,6 +30,10 @@ pub(crate) struct Cli {
 pub(crate) enum Command {
     /// Play the refund incident against a bundled shop
     Demo(demo::Args),
+    /// Write a first policy, from MCP servers or a client's `mcp.json`
+    Init(crate::init::Args),
+    /// Let a client that speaks only stdio use an enforcer
+    Connect(crate::connect::Args),
     /// Run a control plane and an enforcer in one process, following a policy file
     Run(server::RunArgs),
     /// Run a control node

@@ -13,6 +13,7 @@ use identity::Root;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const DEFAULT: &str = ".pawlgate";
+pub(crate) const SECRETS: &str = "secrets";
 const ADMIN_FILE: &str = "admin.json";
 
 /// How operator commands reach the control plane of `run`.
@@ -86,8 +87,8 @@ pub(crate) fn read_root(file: &Path) -> Result<Root> {
     Root::new(&secret).with_context(|| file.display().to_string())
 }
 
-fn write_private(path: &Path, text: &str) -> io::Result<()> {
-    let draft = path.with_extension("new");
+pub(crate) fn write_private(path: &Path, text: &str) -> io::Result<()> {
+    let draft = path.with_added_extension("new");
     let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
     writeln!(file, "{text}")?;
     file.sync_all()?;

@@ -30,6 +30,10 @@ pub(crate) struct Line {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     before: Vec<EntryLine>,
     tool: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    method: String,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    continues: bool,
     tool_call_id: Option<String>,
     origin: Option<String>,
     reason: Option<String>,
@@ -179,6 +183,8 @@ impl Line {
             conversation: some(it.conversation),
             before: Vec::new(),
             tool: it.tool,
+            method: it.method,
+            continues: it.continues,
             tool_call_id: some(it.tool_call_id),
             origin: Some(if it.by_person { "person" } else { "model" }.into()),
             reason: some(it.reason),
@@ -234,6 +240,7 @@ impl Line {
             identity: text(self.identity),
             conversation: self.conversation.unwrap_or_default(),
             tool: self.tool,
+            continues: self.continues,
             arguments: text(self.arguments),
             code: self.code.unwrap_or_default(),
             rule: self.rule,

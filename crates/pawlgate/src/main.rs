@@ -1,9 +1,11 @@
 //! The `pawlgate` command: parses arguments, wires the parts together, and prints results.
 
 mod cli;
+mod connect;
 mod data;
 mod demo;
 mod export;
+mod init;
 mod operator;
 mod output;
 mod policy_file;
@@ -25,6 +27,10 @@ use tracing_subscriber::EnvFilter;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|first| first == upstream::sandbox::SUBCOMMAND) {
+        eprintln!("{}", upstream::sandbox::run(std::env::args_os().skip(2)));
+        return ExitCode::FAILURE;
+    }
     let cli = Cli::from_environment();
     let quiet = matches!(cli.command, Command::Demo(_)).then_some("error");
     let filter = EnvFilter::new(cli.log.as_deref().or(quiet).unwrap_or("info"));
@@ -62,6 +68,8 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
     let output = Output { json: cli.json };
     match cli.command {
         Command::Demo(args) => demo::play(args, output).await?,
+        Command::Init(args) => init::execute(args, output).await?,
+        Command::Connect(args) => connect::execute(args).await?,
         Command::Run(args) => server::run(args, output).await?,
         Command::Control(args) => server::control(args, output).await?,
         Command::Enforcer(args) => server::enforcer(args, output).await?,

@@ -35,29 +35,10 @@ pub struct Definition {
 
 impl Listing {
     pub fn parse(json: String) -> serde_json::Result<Self> {
-        #[derive(Deserialize)]
-        struct Fields {
-            name: String,
-            #[serde(rename = "inputSchema")]
-            schema: Option<Value>,
-            #[serde(rename = "outputSchema")]
-            output_schema: Option<Box<RawValue>>,
-        }
         let mut tools = IndexMap::default();
         for tool in serde_json::from_str::<Vec<&RawValue>>(&json)? {
-            let Fields { name, schema, output_schema } = serde_json::from_str(tool.get())?;
-            let (schema, mut mirrored) = (schema.unwrap_or(Value::Bool(true)), Vec::new());
-            find_mirrored(&schema, "", &mut mirrored);
-            let definition = Definition {
-                name: name.clone(),
-                json: tool.get().into(),
-                mirrored,
-                schema,
-                validator: OnceLock::new(),
-                output_schema,
-                output_validator: OnceLock::new(),
-            };
-            tools.entry(name).or_insert(definition);
+            let definition = Definition::parse(tool.get())?;
+            tools.entry(definition.name.clone()).or_insert(definition);
         }
         Ok(Self { json, tools })
     }
@@ -72,6 +53,29 @@ impl Listing {
 }
 
 impl Definition {
+    pub(crate) fn parse(json: &str) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Fields {
+            name: String,
+            #[serde(rename = "inputSchema")]
+            schema: Option<Value>,
+            #[serde(rename = "outputSchema")]
+            output_schema: Option<Box<RawValue>>,
+        }
+        let Fields { name, schema, output_schema } = serde_json::from_str(json)?;
+        let (schema, mut mirrored) = (schema.unwrap_or(Value::Bool(true)), Vec::new());
+        find_mirrored(&schema, "", &mut mirrored);
+        Ok(Self {
+            name,
+            json: json.into(),
+            mirrored,
+            schema,
+            validator: OnceLock::new(),
+            output_schema,
+            output_validator: OnceLock::new(),
+        })
+    }
+
     /// The names of its arguments, if its schema lists any.
     pub fn properties(&self) -> Option<impl Iterator<Item = &str>> {
         let properties = self.schema.get("properties")?.as_object().filter(|properties| !properties.is_empty())?;

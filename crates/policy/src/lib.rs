@@ -13,6 +13,7 @@ mod document;
 mod glob;
 mod limit;
 mod located;
+mod recipe;
 mod resource;
 mod rule;
 pub mod scenario;
@@ -22,6 +23,7 @@ mod template;
 mod tests;
 mod tool;
 mod trust;
+mod upstream;
 mod vars;
 mod warnings;
 
@@ -36,12 +38,14 @@ use foldhash::HashMap;
 pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
 pub use limit::{Charge, Limit, Queue, SUM_SCALE, Window};
+pub use recipe::{Prepared, Recipe};
 pub use rule::Denied;
 use rule::Rule;
 pub use secret::{NamePart, SecretText};
 use tool::Tools;
 pub use tool::{Requirement, Tool};
 pub use trust::{Content, KnownTargets, Risk, Target};
+pub use upstream::{Command, Endpoint, Kind, Sandbox, Upstream};
 pub use vars::{Fault, Vars};
 
 /// The name of a policy that gives none.
@@ -77,14 +81,6 @@ pub struct Identity {
     max_delegation_depth: u32,
 }
 
-#[derive(Clone, PartialEq)]
-pub struct Upstream {
-    pub name: String,
-    /// An MCP server's Streamable HTTP endpoint.
-    pub mcp: SecretText,
-    pub headers: Vec<(http::HeaderName, SecretText)>,
-}
-
 pub struct Conversation {
     pub max_calls: Option<u64>,
     pub max_refusals: Option<u64>,
@@ -114,8 +110,22 @@ impl Policy {
     }
 
     /// The names under which callers know the tool that `upstream` calls `name`.
-    pub fn names_of<'a>(&'a self, upstream: &'a str, name: &'a str) -> impl Iterator<Item = (&'a str, &'a Tool)> {
-        self.tools.names_of(upstream, name)
+    pub fn names_of<'a>(
+        &'a self,
+        upstream: &'a Upstream,
+        name: &str,
+    ) -> impl Iterator<Item = (String, &'a Tool)> + use<'a> {
+        self.tools.names_of(&upstream.name, &upstream.prefix, name)
+    }
+
+    /// The entry that governs the resource at `uri`. A URI that steps out of its folder has none.
+    pub fn resource(&self, uri: &str) -> Option<&Tool> {
+        let path = percent_encoding::percent_decode_str(uri).decode_utf8_lossy();
+        self.tool(&[Kind::Resource.prefix(), uri].concat()).filter(|_| !has_dot_segment(&path))
+    }
+
+    pub fn upstream(&self, name: &str) -> Option<&Upstream> {
+        self.upstreams.iter().find(|upstream| upstream.name == name)
     }
 
     /// The name of an allow rule that lets this call through, or why there is none.
@@ -151,7 +161,7 @@ impl Policy {
 
     /// Says which tools, named in full, their upstream does not offer.
     pub fn unoffered(&self, catalog: &Catalog) -> impl Iterator<Item = String> {
-        self.tools.list.iter().filter(|tool| !tool.is_glob).filter_map(|tool| {
+        self.tools.list.iter().filter(|tool| !tool.is_glob && tool.kind == Kind::Tool).filter_map(|tool| {
             let (upstream, listing) = catalog.get_key_value(tool.upstream.as_ref()?)?;
             let (name, known) =
                 (tool.upstream_name(&tool.name), listing.iter().map(|definition| definition.name.as_str()));
@@ -239,4 +249,8 @@ pub fn json_schema() -> String {
 /// Whether `name` can be the name of a policy or an upstream.
 pub fn is_valid_name(name: &str) -> bool {
     (1..=64).contains(&name.chars().count()) && name.chars().all(|char| char.is_alphanumeric() || "-_.".contains(char))
+}
+
+fn has_dot_segment(path: &str) -> bool {
+    path.split(['/', '\\', '?', '#', ';']).any(|segment| matches!(segment.trim(), "." | ".."))
 }

@@ -80,6 +80,12 @@ impl<T> Default for Maybe<T> {
     }
 }
 
+impl<T> From<At<T>> for Maybe<T> {
+    fn from(value: At<T>) -> Self {
+        Self(Some(value))
+    }
+}
+
 impl<T> Maybe<T> {
     pub(crate) fn get(&self) -> Option<&At<T>> {
         self.0.as_ref()

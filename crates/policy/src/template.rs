@@ -25,7 +25,7 @@ impl Template {
                 '{' | '}' if chars.as_str().starts_with(char) => text.extend(chars.next()),
                 '}' => return Err("a `}` closes nothing; write `}}` for a brace".into()),
                 '{' if text.ends_with('$') && chars.as_str().starts_with("secret:") => {
-                    return Err("`${secret:…}` can stand only in an upstream's URL and headers, and in `notify`".into());
+                    return Err("`${secret:…}` can stand only in `upstreams` and in `notify`".into());
                 }
                 '{' => {
                     let (path, rest) =

@@ -6,7 +6,7 @@ use jsonschema::Validator;
 use serde_json::{Map, Value};
 
 use crate::{
-    Content, Definition, Effect, Provenance, Returns, Target, glob,
+    Content, Definition, Effect, Kind, Provenance, Recipe, Returns, Target, glob,
     resource::Resource,
     template::ValueTemplate,
     vars::{Fault, Vars},
@@ -16,6 +16,10 @@ use crate::{
 pub struct Tool {
     /// May be a glob.
     pub name: String,
+    pub kind: Kind,
+    /// Its upstream's.
+    pub(crate) prefix: String,
+    pub recipe: Option<Recipe>,
     pub effect: Effect,
     pub returns: Returns,
     pub targets: Vec<Target>,
@@ -61,9 +65,10 @@ pub struct Requirement {
 }
 
 impl Tool {
-    /// What its upstream calls the tool that callers know as `name`.
+    /// What its upstream calls the tool that callers know as `name`. Empty if that lacks the upstream's prefix.
     pub fn upstream_name<'a>(&'a self, name: &'a str) -> &'a str {
-        self.upstream_name.as_deref().unwrap_or(name)
+        let name = name.strip_prefix(self.kind.prefix()).unwrap_or(name);
+        self.upstream_name.as_deref().or(name.strip_prefix(&self.prefix)).unwrap_or_default()
     }
 
     /// The arguments that `set_args` gives this call.
@@ -74,6 +79,10 @@ impl Tool {
     /// Whether its calls can be in doubt.
     pub fn is_scrutinised(&self) -> bool {
         self.effect != Effect::Read && self.provenance != Provenance::Off
+    }
+
+    pub fn sets(&self, argument: &str) -> bool {
+        self.set_args.iter().any(|(name, _)| name == argument)
     }
 
     pub fn allow_params(&self) -> Option<&[String]> {
@@ -96,7 +105,7 @@ impl Tool {
     pub fn present(&self, name: &str, definition: &Definition, narrow: bool) -> serde_json::Result<String> {
         let is_shown = |argument: &str| {
             self.allow_params.as_ref().is_none_or(|allowed| !narrow || allowed.iter().any(|name| name == argument))
-                && self.set_args.iter().all(|(name, _)| name != argument)
+                && !self.sets(argument)
         };
         let mut tool = Object::parse(&definition.json)?;
         let mut schema = Object::parse(tool.borrow("inputSchema").unwrap_or("{}"))?;
@@ -104,8 +113,10 @@ impl Tool {
             let mut properties = Object::parse(properties)?;
             properties.retain(is_shown);
             properties.edit(|argument, own| {
-                let (mut own, bounds) =
-                    (Object::parse(own).ok()?, self.params.get(argument).filter(|_| narrow)?.as_object()?);
+                let (mut own, bounds) = (
+                    Object::parse(own).ok()?,
+                    self.params.get(argument).filter(|_| narrow && self.recipe.is_none())?.as_object()?,
+                );
                 bounds.iter().for_each(|(keyword, bound)| own.set(keyword, bound.to_string()));
                 Some(own.text().into_owned())
             });
@@ -149,10 +160,14 @@ impl Tools {
         for (index, tool) in list.iter().enumerate() {
             if tool.is_glob {
                 globs.push((std::cmp::Reverse(tool.name.replace('*', "").len()), index));
-            } else {
+            }
+            // A read of a resource goes by the name of its entry.
+            if !tool.is_glob || tool.kind == Kind::Resource {
                 exact.insert(tool.name.clone(), index);
             }
-            if let Some(name) = tool.upstream_name.clone().filter(|name| *name != tool.name) {
+            if let Some(name) =
+                tool.upstream_name.clone().filter(|name| tool.name.strip_prefix(&tool.prefix) != Some(name))
+            {
                 renamed.entry(name).or_default().push(index);
             }
         }
@@ -162,9 +177,10 @@ impl Tools {
 
     pub(crate) fn index(&self, name: &str) -> Option<usize> {
         self.exact.get(name).copied().or_else(|| {
-            let (index, tool) = self.globs().find(|(_, tool)| glob::matches(&tool.name, name))?;
+            let (index, tool) =
+                self.globs().find(|(_, tool)| tool.kind == Kind::of(name) && glob::matches(&tool.name, name))?;
             // Otherwise a renamed tool could be reached round its own entry.
-            let is_renamed = self.renames(tool.upstream.as_deref(), name).next().is_some();
+            let is_renamed = self.renames(tool.upstream.as_deref(), tool.upstream_name(name)).next().is_some();
             (!is_renamed).then_some(index)
         })
     }
@@ -176,14 +192,17 @@ impl Tools {
     pub(crate) fn names_of<'a>(
         &'a self,
         upstream: &'a str,
-        name: &'a str,
-    ) -> impl Iterator<Item = (&'a str, &'a Tool)> {
-        let own = self
-            .find(name)
-            .filter(|tool| tool.upstream.as_deref() == Some(upstream) && tool.upstream_name(name) == name);
-        own.map(|tool| (name, tool))
+        prefix: &str,
+        name: &str,
+    ) -> impl Iterator<Item = (String, &'a Tool)> + use<'a> {
+        let shown = [prefix, name].concat();
+        let is_its = |tool: &&Tool| {
+            tool.kind == Kind::Tool && tool.upstream.as_deref() == Some(upstream) && tool.upstream_name(&shown) == name
+        };
+        let own = self.find(&shown).filter(is_its);
+        own.map(|tool| (shown, tool))
             .into_iter()
-            .chain(self.renames(Some(upstream), name).map(|tool| (tool.name.as_str(), tool)))
+            .chain(self.renames(Some(upstream), name).map(|tool| (tool.name.clone(), tool)))
     }
 
     fn globs(&self) -> impl Iterator<Item = (usize, &Tool)> {

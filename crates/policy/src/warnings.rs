@@ -44,8 +44,13 @@ impl Policy {
                     "`{name}` writes and has no `targets`, so every call to it is in doubt once its conversation is tainted"
                 ));
             }
-            let listing =
-                tool.upstream.as_ref().and_then(|upstream| catalog.get(upstream)).map(|listing| &**listing).or(others);
+            let listing = tool
+                .upstream
+                .as_ref()
+                .and_then(|upstream| catalog.get(upstream))
+                .map(|listing| &**listing)
+                .or(others)
+                .filter(|_| tool.kind == crate::Kind::Tool && tool.recipe.is_none());
             if tool.effect == crate::Effect::Read && !tool.targets.is_empty() {
                 warn(format!(
                     "`{name}` is a `read`, which is never in doubt, so its `targets` do nothing; one that sends data outward is a `fetch`"
@@ -55,10 +60,7 @@ impl Policy {
                 .and_then(|listing| listing.get(tool.upstream_name(name)))
                 .filter(|it| it.properties().is_some());
             for argument in tool.targets.iter().map(crate::Target::argument) {
-                if argument != "*"
-                    && definition.is_some_and(|it| !it.declares(argument))
-                    && !tool.set_args.iter().any(|(set, _)| set == argument)
-                {
+                if argument != "*" && definition.is_some_and(|it| !it.declares(argument)) && !tool.sets(argument) {
                     warn(format!("`{name}` has no argument `{argument}`"));
                 }
             }
@@ -87,7 +89,7 @@ impl Policy {
             .filter(|_| tool.is_glob)
             .into_iter()
             .flat_map(Listing::iter)
-            .filter(|definition| is_its(&definition.name));
+            .filter(|definition| is_its(&(tool.prefix.clone() + &definition.name)));
         for definition in globbed.chain(listing.and_then(|listing| listing.get(tool.upstream_name(&tool.name)))) {
             json::walk(&definition.json, |scalar| {
                 let is_shown = tool.description.is_none() || !scalar.is_at(&["description"]);

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
 use identity::{Caller, Keyring, STATEMENT_SECONDS, unix_seconds};
-use policy::SecretText;
+use policy::{Endpoint, SecretText};
 use quick_cache::sync::Cache;
 
 use crate::Secrets;
@@ -15,27 +15,52 @@ const KEEP_SECONDS: u64 = STATEMENT_SECONDS / 3;
 /// The headers that one upstream gets, cached for each caller's token.
 pub(crate) struct Credentials {
     pub(crate) written: policy::Upstream,
+    /// Its URL, with any secret in it. Empty for a command.
+    pub(crate) address: String,
+    is_personal: bool,
     keys: Arc<Keyring>,
     secrets: Arc<Secrets>,
     cache: Cache<[u8; 32], (u64, Arc<HeaderMap>)>,
 }
 
 impl Credentials {
-    pub(crate) fn new(written: &policy::Upstream, keys: Arc<Keyring>, secrets: Arc<Secrets>) -> Self {
-        Self { written: written.clone(), keys, secrets, cache: Cache::new(CACHED_CALLERS) }
+    pub(crate) fn new(written: &policy::Upstream, address: String, keys: Arc<Keyring>, secrets: Arc<Secrets>) -> Self {
+        Self {
+            written: written.clone(),
+            address,
+            is_personal: written.texts().iter().any(|text| text.depends_on_caller()),
+            keys,
+            secrets,
+            cache: Cache::new(CACHED_CALLERS),
+        }
     }
 
     pub(crate) fn depend_on_caller(&self) -> bool {
-        self.written.headers.iter().any(|(_, value)| value.depends_on_caller())
+        self.is_personal
     }
 
     /// The secrets that are `caller`'s own.
     pub(crate) fn own_secrets(&self, caller: &Caller) -> Vec<String> {
-        let names = self.written.headers.iter().filter(|(_, text)| text.depends_on_caller()).map(|(name, _)| name);
-        let values = names.filter_map(|name| {
-            Some(self.headers(caller).ok()?.get(name)?.to_str().ok()?.split_whitespace().last()?.into())
-        });
-        values.collect()
+        let mut values = Vec::new();
+        for text in if self.is_personal { self.written.texts() } else { Vec::new() }
+            .into_iter()
+            .filter(|text| text.depends_on_caller())
+        {
+            text.resolve(Some(caller), |name| self.secrets.lookup(name).inspect(|value| values.push(value.clone())))
+                .ok();
+        }
+        values
+    }
+
+    pub(crate) fn resolve(&self, text: &SecretText, caller: &Caller) -> Result<String, String> {
+        text.resolve(Some(caller), |name| self.secrets.lookup(name))
+    }
+
+    /// Every secret that a process of `caller` is given.
+    pub(crate) fn all_secrets(&self, caller: &Caller) -> Vec<String> {
+        let mut values = self.own_secrets(caller);
+        check(&self.written, &self.secrets, &mut values).ok();
+        values
     }
 
     pub(crate) fn headers(&self, caller: &Caller) -> Result<Arc<HeaderMap>, String> {
@@ -45,7 +70,7 @@ impl Credentials {
         }
         let mut headers = HeaderMap::new();
         for (name, text) in &self.written.headers {
-            headers.append(name, header_value(name, text.resolve(Some(caller), |name| self.secrets.lookup(name))?)?);
+            headers.append(name, header_value(name, self.resolve(text, caller)?)?);
         }
         let statement = self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
         headers.insert(STATEMENT, header_value(&STATEMENT, statement)?);
@@ -63,15 +88,27 @@ fn header_value(name: &HeaderName, text: String) -> Result<HeaderValue, String> 
 }
 
 /// Resolves all that is the same for every caller, adds the secrets to `values`, and returns the URL.
-pub(crate) fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<Uri, String> {
+pub(crate) fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<String, String> {
     let mut resolve =
         |text: &SecretText| text.resolve(None, |name| secrets.lookup(name).inspect(|value| values.push(value.clone())));
-    let url = resolve(&written.mcp)?;
+    let url = match &written.endpoint {
+        Endpoint::Mcp(url) | Endpoint::Http(url) | Endpoint::Postgres(url) => resolve(url)?,
+        Endpoint::Command(_) => written
+            .texts()
+            .into_iter()
+            .filter(|text| !text.depends_on_caller())
+            .try_for_each(|text| resolve(text).map(drop))
+            .map(|()| String::new())?,
+    };
     for (name, text) in written.headers.iter().filter(|(_, text)| !text.depends_on_caller()) {
         header_value(name, resolve(text)?)?;
     }
     let written_out = written.headers.iter().filter(|(name, _)| content::is_secret_name(name.as_str()));
     values.extend(written_out.filter_map(|(_, text)| text.plain()?.split_whitespace().last()).map(String::from));
-    let url = url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
-    url.ok_or_else(|| "`mcp` does not give an `http://` or `https://` URL".into())
+    let is_http = url.parse::<Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    if matches!(written.endpoint, Endpoint::Mcp(_) | Endpoint::Http(_)) && !is_http {
+        Err("it has no `http://` or `https://` URL".into())
+    } else {
+        Ok(url)
+    }
 }

@@ -23,7 +23,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 #[derive(Clone)]
 pub(crate) struct Http {
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    max_body: usize,
+    pub(crate) max_body: usize,
 }
 
 impl Http {
@@ -60,22 +60,30 @@ impl Http {
         let mut request = Request::new(Full::new(body));
         (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, url.clone(), headers);
         match self.client.request(request).await {
-            Ok(response) => Ok(response.map(|body| Body(Limited::new(body, self.max_body)))),
+            Ok(response) => Ok(response.map(|body| Body(body, self.max_body))),
             Err(error) => Err(failure(if error.is_connect() { Reach::NotSent } else { Reach::Unknown }, &error)),
         }
     }
 }
 
-pub(crate) struct Body(Limited<Incoming>);
+/// With how much more of it may be read.
+pub(crate) struct Body(Incoming, usize);
 
 impl Body {
     pub(crate) async fn whole(self) -> Result<Bytes, Failure> {
-        self.0.collect().await.map(|body| body.to_bytes()).map_err(|error| cut_short(&*error))
+        Limited::new(self.0, self.1).collect().await.map(|body| body.to_bytes()).map_err(|error| cut_short(&*error))
     }
 
     pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let frame = self.0.frame().await.transpose().map_err(|error| cut_short(&*error))?;
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+        let frame = self.0.frame().await.transpose().map_err(|error| cut_short(&error))?;
+        let chunk = frame.map(|frame| frame.into_data().unwrap_or_default());
+        self.1 = self.1.checked_sub(chunk.as_ref().map_or(0, Bytes::len)).ok_or_else(too_large)?;
+        Ok(chunk)
+    }
+
+    /// For a stream that has no end. Its reader must bound each message.
+    pub(crate) fn renew(&mut self, max: usize) {
+        self.1 = max;
     }
 
     /// Reads the rest in the background, so that the connection can be used again.
@@ -86,9 +94,13 @@ impl Body {
     }
 }
 
+pub(crate) fn too_large() -> Failure {
+    Failure { reach: Reach::Unknown, detail: "its answer is larger than --max-result-size".into() }
+}
+
 fn cut_short(error: &(dyn Error + 'static)) -> Failure {
     if error.is::<http_body_util::LengthLimitError>() {
-        return Failure { reach: Reach::Unknown, detail: "its answer is larger than --max-result-size".into() };
+        return too_large();
     }
     failure(Reach::Unknown, error)
 }

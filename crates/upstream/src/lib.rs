@@ -1,9 +1,13 @@
-//! Calling out to the servers that run tools. An upstream gets the policy's credentials and a signed
-//! statement of who is calling, and never the caller's own token.
+//! Calling out to what runs tools. An upstream gets the policy's credentials and a signed statement of who is
+//! calling, and never the caller's own token.
 
 mod credentials;
+mod database;
 mod http;
 pub mod mcp;
+mod process;
+mod request;
+pub mod sandbox;
 mod secrets;
 mod sse;
 mod webhook;
@@ -12,36 +16,70 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use identity::Keyring;
-use policy::Policy;
+use policy::{Endpoint, Policy};
+pub use process::Launcher;
 pub use secrets::Secrets;
+pub use sse::Events;
+use tokio::sync::broadcast;
 
-use crate::{credentials::Credentials, http::Http, mcp::Server, webhook::Webhook};
+use crate::{
+    credentials::Credentials,
+    database::Database,
+    http::Http,
+    mcp::{News, Server},
+    request::Api,
+    webhook::Webhook,
+};
 
 /// What all upstreams of a node share, whatever the policy.
 #[derive(Clone)]
 pub struct Outbound {
     http: Http,
     secrets: Arc<Secrets>,
+    /// Without it, no command is started.
+    launcher: Option<Arc<Launcher>>,
+    max_result_bytes: usize,
     pub extra_roots: Vec<u8>,
+    /// The notifications that belong to no request.
+    pub news: broadcast::Sender<News>,
 }
 
 impl Outbound {
     /// `extra_roots` are certificates in PEM, to trust besides the system's.
-    pub fn new(secrets: Secrets, max_result_bytes: usize, extra_roots: Vec<u8>) -> Result<Self, rustls::Error> {
-        Ok(Self { http: Http::new(max_result_bytes, &extra_roots)?, secrets: Arc::new(secrets), extra_roots })
+    pub fn new(
+        secrets: Secrets,
+        launcher: Option<Launcher>,
+        max_result_bytes: usize,
+        extra_roots: Vec<u8>,
+    ) -> Result<Self, rustls::Error> {
+        let (http, news) = (Http::new(max_result_bytes, &extra_roots)?, broadcast::Sender::new(1024));
+        Ok(Self {
+            http,
+            secrets: Arc::new(secrets),
+            launcher: launcher.map(Arc::new),
+            max_result_bytes,
+            extra_roots,
+            news,
+        })
     }
+}
+
+enum Service {
+    Mcp(Server),
+    Api(Box<Api>),
+    Database(Arc<Database>),
 }
 
 /// The upstreams of one policy version.
 #[derive(Default)]
 pub struct Upstreams {
-    servers: HashMap<String, Server>,
+    services: HashMap<String, (Arc<Credentials>, Service)>,
     webhooks: Vec<Webhook>,
     secret_values: Vec<String>,
 }
 
 impl Upstreams {
-    /// Fails if a secret is missing. An upstream that is the same as in `previous` keeps its sessions.
+    /// Fails if a secret is missing. An upstream that is the same as in `previous` keeps its sessions and connections.
     pub fn new(
         policy: &Policy,
         keys: &Arc<Keyring>,
@@ -50,12 +88,26 @@ impl Upstreams {
     ) -> Result<Self, String> {
         let mut upstreams = Self::default();
         for written in &policy.upstreams {
-            let credentials = Credentials::new(written, Arc::clone(keys), Arc::clone(&outbound.secrets));
-            let url = check(written, &outbound.secrets, &mut upstreams.secret_values)?;
-            let earlier = previous.and_then(|previous| previous.get(&written.name));
-            upstreams
-                .servers
-                .insert(written.name.clone(), Server::new(url, credentials, outbound.http.clone(), earlier));
+            let address = check(written, &outbound.secrets, &mut upstreams.secret_values)?;
+            let credentials =
+                Arc::new(Credentials::new(written, address, Arc::clone(keys), Arc::clone(&outbound.secrets)));
+            let earlier = previous.and_then(|previous| previous.services.get(&written.name));
+            let earlier = earlier
+                .filter(|(own, _)| own.written == *written && own.address == credentials.address)
+                .map(|(_, service)| service);
+            let service = match (&written.endpoint, earlier) {
+                (_, Some(Service::Mcp(server))) => Ok(Service::Mcp(server.with(&credentials))),
+                (_, Some(Service::Database(database))) => Ok(Service::Database(Arc::clone(database))),
+                (Endpoint::Mcp(_) | Endpoint::Command(_), _) => Server::new(&credentials, outbound).map(Service::Mcp),
+                (Endpoint::Http(_), _) => Ok(Service::Api(Api(outbound.http.clone()).into())),
+                (Endpoint::Postgres(_), _) => {
+                    Database::new(&credentials.address, outbound).map(|database| Service::Database(database.into()))
+                }
+            };
+            upstreams.services.insert(
+                written.name.clone(),
+                (credentials, service.map_err(|error| format!("upstream `{}`: {error}", written.name))?),
+            );
         }
         for written in &policy.approvals.notify {
             let endpoint = webhook::resolve(written, &outbound.secrets, &mut upstreams.secret_values)?;
@@ -73,8 +125,14 @@ impl Upstreams {
         failure.map_or(Ok(()), Err)
     }
 
+    /// `None` unless it speaks MCP.
     pub fn get(&self, name: &str) -> Option<&Server> {
-        self.servers.get(name)
+        if let (_, Service::Mcp(server)) = self.services.get(name)? { Some(server) } else { None }
+    }
+
+    /// Ends the sessions and processes that have been idle for too long, or all of them.
+    pub fn sweep(&self, all: bool) {
+        self.services.keys().filter_map(|name| self.get(name)).for_each(|server| server.sweep(all));
     }
 
     /// The credentials that are the same for all callers, to keep out of records.
@@ -93,6 +151,6 @@ pub fn check_secrets(policy: &Policy, secrets: &Secrets) -> Result<(), String> {
     policy.upstreams.iter().try_for_each(|written| check(written, secrets, &mut Vec::new()).map(drop))
 }
 
-fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<::http::Uri, String> {
+fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut Vec<String>) -> Result<String, String> {
     credentials::check(written, secrets, values).map_err(|error| format!("upstream `{}`: {error}", written.name))
 }

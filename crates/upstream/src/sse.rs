@@ -3,7 +3,9 @@
 use bytes::{Buf, Bytes, BytesMut};
 
 #[derive(Default)]
-pub(crate) struct Events {
+pub struct Events {
+    /// Each line is a message, with no fields around it.
+    is_bare: bool,
     unread: BytesMut,
     /// So much of `unread` is known to hold no end of line.
     searched: usize,
@@ -13,14 +15,25 @@ pub(crate) struct Events {
 }
 
 impl Events {
-    pub(crate) fn feed(&mut self, chunk: &[u8]) {
+    pub(crate) fn of_lines() -> Self {
+        Self { is_bare: true, ..Self::default() }
+    }
+
+    /// The bytes that belong to no complete event yet.
+    pub(crate) fn unfinished(&self) -> usize {
+        self.unread.len() + self.data.as_ref().map_or(0, BytesMut::len)
+    }
+
+    pub fn feed(&mut self, chunk: &[u8]) {
         self.unread.extend_from_slice(chunk);
     }
 
     /// The next complete event that has data.
-    pub(crate) fn next(&mut self) -> Option<Bytes> {
+    pub fn take(&mut self) -> Option<Bytes> {
         while let Some(mut line) = self.line() {
-            if line.is_empty() {
+            if self.is_bare && !line.is_empty() {
+                return Some(line.freeze());
+            } else if line.is_empty() {
                 if let Some(data) = self.data.take().filter(|data| !data.trim_ascii().is_empty()) {
                     return Some(data.freeze());
                 }
@@ -62,7 +75,7 @@ mod tests {
             let (mut events, mut found) = (Events::default(), Vec::new());
             for chunk in stream.chunks(size) {
                 events.feed(chunk);
-                found.extend(std::iter::from_fn(|| events.next()));
+                found.extend(std::iter::from_fn(|| events.take()));
             }
             assert_eq!(found, ["一", "a\n b"], "chunks of {size}");
         }

@@ -19,7 +19,11 @@ pub(crate) struct Agent {
     pub(crate) token: String,
     era: Era,
     conversation: Option<String>,
+    session: Option<String>,
 }
+
+/// The messages of one response, as they come.
+pub(crate) struct Stream(reqwest::Response, String);
 
 #[derive(Debug)]
 pub(crate) struct Answer {
@@ -30,7 +34,14 @@ pub(crate) struct Answer {
 
 impl Agent {
     pub(crate) fn new(node: &Node, token: &str) -> Self {
-        Self { client: http(), url: node.url.clone(), token: token.into(), era: Era::Legacy, conversation: None }
+        Self {
+            client: http(),
+            url: node.url.clone(),
+            token: token.into(),
+            era: Era::Legacy,
+            conversation: None,
+            session: None,
+        }
     }
 
     pub(crate) fn at(&self, node: &Node) -> Self {
@@ -55,8 +66,12 @@ impl Agent {
     pub(crate) fn post(&self, body: impl Into<reqwest::Body>, headers: &[(&str, &str)]) -> reqwest::RequestBuilder {
         let mut request = self.client.post(format!("{}/mcp", self.url)).body(body);
         let usual = [("content-type", "application/json"), ("accept", "application/json, text/event-stream")];
-        for (name, value) in
-            usual.iter().chain(headers).copied().chain(self.conversation.as_deref().map(|id| ("x-conversation-id", id)))
+        for (name, value) in usual
+            .iter()
+            .chain(headers)
+            .copied()
+            .chain(self.conversation.as_deref().map(|id| ("x-conversation-id", id)))
+            .chain(self.session.as_deref().map(|id| ("mcp-session-id", id)))
         {
             request = request.header(name, value);
         }
@@ -64,21 +79,47 @@ impl Agent {
     }
 
     pub(crate) async fn send(&self, body: impl Into<reqwest::Body>, headers: &[(&str, &str)]) -> Answer {
-        let response = self.post(body, headers).send().await.unwrap();
-        let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
-        Answer { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
+        Answer::of(self.post(body, headers)).await
     }
 
-    pub(crate) async fn request(&self, method: &str, mut params: Value) -> Answer {
-        let name = params["name"].as_str().unwrap_or_default().to_owned();
+    /// As a legacy client that can be asked questions.
+    pub(crate) async fn initialized(&self) -> Self {
+        let response = self
+            .build("initialize", json!({"protocolVersion": "2025-11-25", "capabilities": {"elicitation": {}}}))
+            .send()
+            .await
+            .unwrap();
+        Self { session: Some(response.headers()["mcp-session-id"].to_str().unwrap().into()), ..self.clone() }
+    }
+
+    pub(crate) fn build(&self, method: &str, mut params: Value) -> reqwest::RequestBuilder {
+        let name = params["name"].as_str().or(params["uri"].as_str()).unwrap_or_default().to_owned();
         let mut headers = Vec::new();
         if self.era == Era::Modern {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
-            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
+            params["_meta"]
+                .as_object_mut()
+                .unwrap()
+                .entry("io.modelcontextprotocol/clientCapabilities")
+                .or_insert(json!({}));
             headers = vec![("mcp-protocol-version", "2026-07-28"), ("mcp-method", method), ("mcp-name", &name)];
         }
-        self.send(json!({"jsonrpc": "2.0", "id": "mine", "method": method, "params": params}).to_string(), &headers)
-            .await
+        self.post(json!({"jsonrpc": "2.0", "id": "mine", "method": method, "params": params}).to_string(), &headers)
+    }
+
+    pub(crate) async fn request(&self, method: &str, params: Value) -> Answer {
+        Answer::of(self.build(method, params)).await
+    }
+
+    pub(crate) async fn stream(&self, method: &str, params: Value) -> Stream {
+        Stream(self.build(method, params).send().await.unwrap(), String::new())
+    }
+
+    /// A legacy client's GET.
+    pub(crate) async fn listen(&self) -> Stream {
+        let mut request = self.post("", &[]).build().unwrap();
+        *request.method_mut() = reqwest::Method::GET;
+        Stream(self.client.execute(request).await.unwrap(), String::new())
     }
 
     pub(crate) async fn call(&self, tool: &str, arguments: Value) -> Answer {
@@ -140,7 +181,30 @@ impl Agent {
     }
 }
 
+impl Stream {
+    /// Null at its end.
+    pub(crate) async fn next(&mut self) -> Value {
+        loop {
+            if let Some((event, rest)) = self.1.clone().split_once("\n\n") {
+                self.1 = rest.into();
+                let Some((_, data)) = event.split_once("data: ") else { continue };
+                return serde_json::from_str(data).unwrap();
+            }
+            match tokio::time::timeout(std::time::Duration::from_secs(60), self.0.chunk()).await.unwrap().unwrap() {
+                Some(chunk) => self.1 += str::from_utf8(&chunk).unwrap(),
+                None => return serde_json::from_str(&std::mem::take(&mut self.1)).unwrap_or_default(),
+            }
+        }
+    }
+}
+
 impl Answer {
+    async fn of(request: reqwest::RequestBuilder) -> Self {
+        let response = request.send().await.unwrap();
+        let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
+        Self { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
+    }
+
     /// The refusal's code, `error` for the tool's own error, or `ok`.
     #[track_caller]
     pub(crate) fn code(&self) -> &str {

@@ -115,3 +115,40 @@ pub(crate) fn all_text(folder: &Path) -> String {
     };
     std::fs::read_dir(folder).unwrap().map(|entry| text(&entry.unwrap().path())).collect()
 }
+
+pub(crate) fn in_repository(path: &str) -> std::path::PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().join(path);
+    assert!(path.exists(), "{} is missing; `tests/run` fetches it", path.display());
+    path
+}
+
+/// With enforcers that start commands.
+pub(crate) fn commanding_cluster(policy: &str, enforcers: usize) -> Cluster {
+    let mut pawlgate = pawlgate();
+    pawlgate.env.extend([
+        ("PAWLGATE_ALLOW_COMMANDS".into(), "1".into()),
+        ("PAWLGATE_SECRET_KEY".into(), "k3y-0f-the-server".into()),
+    ]);
+    cluster_with(pawlgate, 1, policy, enforcers)
+}
+
+/// An upstream `probe` that is `tests/clients/probe.py`, with `keys`, then `rest`.
+pub(crate) fn probe_policy(keys: &str, rest: &str) -> String {
+    let command = serde_json::json!([
+        in_repository("target/clients/python/bin/python"),
+        "-B",
+        in_repository("tests/clients/probe.py")
+    ]);
+    format!("upstreams:\n  probe: {{command: {command}, {keys}}}\n{rest}")
+}
+
+/// Serves `router` on a free port, and returns its URL.
+pub(crate) async fn serve(router: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(
+        axum::serve(axum::serve::ListenerExt::tap_io(listener, |stream| stream.set_nodelay(true).unwrap()), router)
+            .into_future(),
+    );
+    url
+}

@@ -132,6 +132,9 @@ impl Upstream {
             "crash" => (StatusCode::INTERNAL_SERVER_ERROR, "stack trace at db.internal").into_response(),
             "reject" => (StatusCode::BAD_REQUEST, "no").into_response(),
             "exact" => self.respond(format!(r#"{{"jsonrpc":"2.0", "id":{id}, "result":{}}}"#, Self::EXACT)),
+            "ask" => self.respond(json!({"jsonrpc": "2.0", "id": id, "result": {
+                "resultType": "input_required", "requestState": "theirs", "inputRequests": {"who": {"method": "elicitation/create", "params": {"message": "Who?"}}},
+            }}).to_string()),
             "tell" => self.respond(self.result(id, self.shared.told.lock().clone())),
             "say" => self.respond(self.result(id, arguments["result"].clone())),
             "huge" => {
@@ -218,6 +221,7 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
         "tools/call" => {
             upstream.shared.calls.lock().push(Received { headers: headers.clone(), text, json: json.clone() });
             match params["arguments"]["act"].as_str() {
+                Some("ask") if params["requestState"] == "theirs" => upstream.call(id, &json!({})).await,
                 Some("echo") => {
                     let text = format!(
                         "cannot serve {} with {headers:?}",

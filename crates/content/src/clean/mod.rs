@@ -116,7 +116,10 @@ impl Cleaner<'_> {
     }
 
     fn in_result(&self, scalar: &Scalar, findings: &mut Findings) -> Option<String> {
-        if scalar.is_at(&["content", "resource", "blob"]) {
+        if !scalar.is_key
+            && scalar.path.last().is_some_and(|key| key == "blob")
+            && scalar.path.first().is_some_and(|key| key != STRUCTURED)
+        {
             let text = String::from_utf8(STANDARD.decode(&*scalar.text()).ok()?).ok()?;
             return self.text(&text, findings).map(|cleaned| json::quote(&STANDARD.encode(cleaned)));
         }
@@ -126,7 +129,9 @@ impl Cleaner<'_> {
             _ if scalar.is_key
                 || !scalar.is_string()
                 || scalar.is_at(&["content", "data"])
-                || scalar.is_at(&["content", "type"]) =>
+                || scalar.is_at(&["content", "type"])
+                || scalar.is_at(&["messages", "content", "data"])
+                || scalar.is_at(&["requestState"]) =>
             {
                 None
             }
@@ -199,7 +204,9 @@ fn text_block(text: &str) -> String {
 fn is_text(scalar: &Scalar) -> bool {
     scalar.is_string()
         && !shorten::is_note(scalar.json)
-        && (scalar.is_at(&["content", "text"]) || scalar.is_at(&["content", "resource", "text"]))
+        && (scalar.is_at(&["content", "text"])
+            || scalar.is_at(&["content", "resource", "text"])
+            || scalar.is_at(&["contents", "text"]))
 }
 
 fn is_prose(scalar: &Scalar) -> bool {

@@ -23,6 +23,9 @@ pub(super) fn text(text: &str, max: u64) -> Option<String> {
 /// Of an MCP result. A model is shown the text or the structure, so each may have `max`.
 pub(super) fn result(result: &str, max: u64) -> Option<String> {
     let mut object = Object::parse(result).ok()?;
+    if object.get("contents").or(object.get("messages")).is_some() {
+        return texts(result, max);
+    }
     let all = |json: Option<&str>| tokens::estimate(json.unwrap_or_default().as_bytes());
     let structured = object.borrow(STRUCTURED).and_then(|json| structure(json, max));
     let blocks: Vec<&RawValue> = serde_json::from_str(object.borrow("content").unwrap_or("[]")).unwrap_or_default();
@@ -56,6 +59,17 @@ pub(super) fn result(result: &str, max: u64) -> Option<String> {
     object.set("content", format!("[{}]", kept.join(",")));
     structured.into_iter().for_each(|structured| object.set(STRUCTURED, structured));
     Some(object.text().into_owned())
+}
+
+/// Of a resource or a prompt, which has no place for a note but its text.
+fn texts(result: &str, max: u64) -> Option<String> {
+    let mut left = max;
+    json::walk(result, |scalar| {
+        let whole = (!scalar.is_key && scalar.path.last()? == "text").then(|| scalar.text())?;
+        let (room, is_json) = (left, json::is_structure(&whole));
+        left = left.saturating_sub(tokens::estimate(whole.as_bytes()));
+        if is_json { structure(&whole, room) } else { text(&whole, room) }.map(|cut| json::quote(&cut))
+    })
 }
 
 /// JSON stays JSON: lists lose their last items and strings their ends, and the note stands in one more member or item.

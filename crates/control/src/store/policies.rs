@@ -107,11 +107,18 @@ impl Store {
         on_pool!(self, |pool| query(sql).bind(policy).bind(path).bind(source).execute(pool).await.map(drop))
     }
 
-    /// Notes what an upstream lists now. Its first listing becomes its pin.
-    pub async fn save_listing(&self, policy: &str, upstream: &str, tools: &str) -> Result<()> {
+    /// Notes what an upstream lists now. Its first listing becomes its pin. Returns whether this is news of a difference from that.
+    pub async fn save_listing(&self, policy: &str, upstream: &str, tools: &str) -> Result<bool> {
         let sql = "INSERT INTO pins (policy, upstream, revision, pinned, listed) VALUES ($1, $2, 1, $3, $3)
-                   ON CONFLICT (policy, upstream) DO UPDATE SET listed = $3 WHERE pins.listed <> $3";
-        on_pool!(self, |pool| query(sql).bind(policy).bind(text(upstream)).bind(tools).execute(pool).await.map(drop))
+                   ON CONFLICT (policy, upstream) DO UPDATE SET listed = $3 WHERE pins.listed <> $3 RETURNING listed <> pinned";
+        Ok(on_pool!(self, |pool| query_scalar(sql)
+            .bind(policy)
+            .bind(text(upstream))
+            .bind(tools)
+            .fetch_all(pool)
+            .await?)
+        .pop()
+        .unwrap_or(false))
     }
 
     pub async fn pin(&self, policy: &str, upstream: &str, tools: &str) -> Result<()> {

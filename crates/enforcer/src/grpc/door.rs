@@ -72,7 +72,7 @@ impl Door {
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
         let about = self.about(&request.reason, &request.tool_call_id, request.by_person, &request.traceparent);
         let call = Call { idempotency_key: self.key(&request.idempotency_key), about, attendant, ..call };
-        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), notify: &|_| {} };
+        let client = Client { request: &Request::default(), headers: &HeaderMap::new(), relay: &() };
         let outcome = match self.gateway.call(&live, &call, client).await {
             Ok(reply) => call_response::Outcome::Result(ToolResult { json: reply.payload, is_error: reply.is_error }),
             Err(refusal) => call_response::Outcome::Refusal(to_message(refusal)),

@@ -82,7 +82,8 @@ impl Session<'_> {
     async fn report_listings(&self) -> Result<Infallible, Status> {
         let (mut listings, mut sent) = (self.link.gateway.active.listings(), policy::Catalog::new());
         loop {
-            let current = listings.borrow_and_update().clone();
+            let mut current = listings.borrow_and_update().clone();
+            current.retain(|upstream, _| self.link.gateway.active.is_pinned(upstream));
             for (upstream, listing) in
                 current.iter().filter(|(name, new)| sent.get(*name).is_none_or(|sent| !Arc::ptr_eq(sent, new)))
             {

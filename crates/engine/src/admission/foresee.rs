@@ -15,7 +15,8 @@ impl Admission<'_> {
     }
 
     pub(crate) fn asks_of_injection<'c>(&self, case: &Case<'c>) -> Option<&'c str> {
-        case.injection.filter(|_| self.tool.content.on_injection == OnInjection::Approve)
+        case.injection
+            .filter(|_| case.call.continues.is_none() && self.tool.content.on_injection == OnInjection::Approve)
     }
 
     /// What would stop the call now. An earlier try that may have taken effect, or a doubt, stops it no longer: it must
@@ -54,7 +55,7 @@ impl Admission<'_> {
             .and_then(|given| given.error_percent)
             .unwrap_or_else(|| engine.breakers.error_percent(self.name));
         (self.risk, heard.error_percent) = (risk::weigh(self.tool.effect, past, refusals, errors), Some(errors));
-        if self.policy.weighs_risk(self.tool) && !case.is_presumed {
+        if self.policy.weighs_risk(self.tool) && !case.is_presumed && case.call.continues.is_none() {
             let asks = self.policy.asks(&Vars { risk: Some(&self.risk), ..case.vars(self.tool) });
             self.asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
         }

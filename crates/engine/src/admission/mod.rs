@@ -24,7 +24,7 @@ pub(crate) const ALREADY_STOPPED: &str = "conversation";
 
 pub(crate) struct Admission<'a> {
     /// The claim of any idempotency key, the conversation's turn, one operation for each of `limits`,
-    /// then any for a breaker's probe.
+    /// then any for a breaker's probe, or the one that uses a round up.
     step: Arc<Step>,
     limits: Vec<&'a Limit>,
     policy: &'a Policy,
@@ -91,8 +91,8 @@ pub(crate) enum Stop {
 
 impl<'a> Admission<'a> {
     pub(crate) fn plan(case: &Case<'a>, tool: &'a Tool, passage: Passage) -> Result<Self, Refusal> {
-        let (policy, name) = (&*case.revision.policy, case.call.tool);
-        let suspects = if case.is_presumed { None } else { Suspects::of(case, tool) };
+        let (policy, name, is_charged) = (&*case.revision.policy, case.call.tool, case.call.continues.is_some());
+        let suspects = if case.is_presumed || is_charged { None } else { Suspects::of(case, tool) };
         let turn = turn(case, tool, suspects.as_ref());
         let (claim, claiming) = turn.unless.map_or(Ok(None), |call| Claim::plan(case, tool, call))?.unzip();
         let provides = policy.conversation.required.get(name).into_iter().flatten();
@@ -123,6 +123,7 @@ impl<'a> Admission<'a> {
                 limit.on_exceed == OnExceed::Alert,
             );
             let (kind, op) = match charge {
+                Some(Charge::Rate { .. } | Charge::Calls { .. } | Charge::Sum { .. }) if is_charged => continue,
                 Some(Charge::Rate { per_ms, burst }) => ("rate", Op::Rate { per_ms, burst, soft }),
                 Some(Charge::Calls { window, max }) => ("calls", count(window, max, 1, soft)),
                 Some(Charge::Sum { window, max, amount }) => ("sum", count(window, max, amount, soft)),
@@ -137,13 +138,19 @@ impl<'a> Admission<'a> {
             ops.push((limit_key(case, limit, kind), op));
             limits.push(limit);
         }
-        ops.extend(passage.probe_ops(case));
+        match case.call.continues {
+            Some(round) => {
+                let key = Key { tag: case.conversation.key.tag, name: Digest::of(&["round", round]) };
+                ops.push((key, Op::Count { span: Span::Sliding(crate::ROUND_MS), max: 1, amount: 1, soft: false }));
+            }
+            None => ops.extend(passage.probe_ops(case)),
+        }
         // The narrowest first: a call that waits for one of its user's own must not sit on everyone's.
         slots.sort_by_key(|(limit, _)| {
             (std::cmp::Reverse(limit.per.len()), limit.shared.as_ref().unwrap_or(&limit.name))
         });
         let slots = slots.into_iter().map(|(limit, wanted)| (limit.name.as_str(), wanted)).collect();
-        let asks = if case.is_presumed { Ok(Vec::new()) } else { policy.asks(&vars) };
+        let asks = if case.is_presumed || is_charged { Ok(Vec::new()) } else { policy.asks(&vars) };
         let asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
         let step = Arc::new(Step { id: step_id(case.id, "admit"), ops });
         Ok(Self {
@@ -236,7 +243,8 @@ fn turn(case: &Case, tool: &Tool, suspects: Option<&Suspects>) -> Turn {
     Turn {
         // From its admission on, which saves a second step, and is sooner than its result.
         taints: tool.returns != Returns::Trusted,
-        is_sensitive: tool.is_sensitive,
+        is_sensitive: tool.is_sensitive && case.call.continues.is_none(),
+        continues: case.call.continues.is_some(),
         scrutiny: suspects.map(|suspects| suspects.scrutiny(case)),
         unless: call.filter(|_| tool.effect.writes()),
         tool: Digest::of(&[name]),

@@ -67,7 +67,10 @@ impl Voucher {
             reader.text(payload, is_trusted);
         } else {
             json::walk(payload, |scalar| {
-                if scalar.is_at(&["content", "text"]) || scalar.is_at(&["content", "resource", "text"]) {
+                if scalar.is_at(&["content", "text"])
+                    || scalar.is_at(&["content", "resource", "text"])
+                    || scalar.is_at(&["contents", "text"])
+                {
                     reader.text(&scalar.text(), is_trusted);
                 } else if scalar.path.first().is_some_and(|key| key == "structuredContent")
                     || scalar.is_at(&["content", "uri"])

@@ -130,8 +130,10 @@ impl Replayer {
             own.clone_from(recorded);
         }
         let (arguments, unknown) = (with_stand_ins(decision), Vec::from_iter(decision.hidden.keys().cloned()));
+        let round = decision.continues.then(|| format!("{:x}", decision.call_id));
         let call = Call {
             conversation: Some(&decision.conversation),
+            continues: round.as_deref(),
             idempotency_key: Some(decision.idempotency_key.as_str()).filter(|key| !key.is_empty()),
             ..Call::new(caller, &decision.client, Door::Grpc, &decision.tool, &arguments)
         };
@@ -171,6 +173,9 @@ impl Replayer {
         let (result, detail) = (recall(&mut ticket, status, outcome), outcome.map_or("", |outcome| &outcome.detail));
         match status {
             None | Some(Status::Abandoned) => {}
+            Some(Status::Unknown) if detail == crate::dispatch::CANCELLED => {
+                self.rehearsal.fail(ticket, Reach::Cancelled, detail)
+            }
             Some(Status::Failed) => self.rehearsal.fail(ticket, Reach::NotSent, detail),
             Some(Status::Unknown) => {
                 self.rehearsal.fail(ticket, if is_unanswered { Reach::Unknown } else { Reach::Faulted }, detail)

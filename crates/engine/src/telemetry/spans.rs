@@ -43,7 +43,7 @@ impl Traced {
             ("gen_ai.conversation.id", &decision.conversation),
         ]);
         let at_door = present(&[
-            ("mcp.method.name", if is_mcp { "tools/call" } else { "" }),
+            ("mcp.method.name", if is_mcp && about.method.is_empty() { "tools/call" } else { about.method }),
             ("mcp.protocol.version", content::head(about.protocol_version, 32)),
             ("jsonrpc.request.id", &case.masker().excerpt(about.request_id, 256).0),
             ("client.address", case.call.address),

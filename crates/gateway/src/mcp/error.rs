@@ -1,8 +1,8 @@
-//! Faults of a request as such. A refused call is not one of them: it is a result, for the model to read.
+//! Faults of a request as such. A refused tool call is not one of them: it is a result, for the model to read.
 
 use axum::body::Body;
 use engine::Unidentified;
-use http::{HeaderValue, Response, StatusCode, header};
+use http::{HeaderName, HeaderValue, Response, StatusCode, header};
 use serde_json::{Value, json};
 use upstream::mcp::wire;
 
@@ -11,7 +11,7 @@ pub(super) struct Error {
     /// JSON text.
     id: String,
     object: Value,
-    challenge: Option<&'static str>,
+    challenge: Option<HeaderValue>,
 }
 
 impl Error {
@@ -47,27 +47,37 @@ impl Error {
 
     pub(super) fn into_response(self) -> Response<Body> {
         let extra = match self.status {
-            StatusCode::METHOD_NOT_ALLOWED => Some((header::ALLOW, "POST")),
-            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, "1")),
-            _ => self.challenge.map(|challenge| (header::WWW_AUTHENTICATE, challenge)),
+            StatusCode::METHOD_NOT_ALLOWED => Some((header::ALLOW, HeaderValue::from_static("POST"))),
+            StatusCode::SERVICE_UNAVAILABLE => Some((header::RETRY_AFTER, HeaderValue::from_static("1"))),
+            _ => self.challenge.clone().map(|challenge| (header::WWW_AUTHENTICATE, challenge)),
         };
         let mut response = super::into_response(self.into_answer());
-        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response.headers_mut().extend(extra);
         response
     }
 }
 
-impl From<Unidentified> for Error {
-    fn from(unidentified: Unidentified) -> Self {
-        let (message, challenge) = match unidentified {
+impl Error {
+    pub(super) fn unidentified(unidentified: Unidentified, challenge: Option<HeaderValue>) -> Self {
+        let message = match unidentified {
             Unidentified::NoToken => {
-                ("send an agent token as `Authorization: Bearer …`; `pawlgate token` makes one".into(), "Bearer")
+                "send an agent token as `Authorization: Bearer …`; `pawlgate token` makes one".into()
             }
-            Unidentified::Invalid(reason) => (reason, r#"Bearer error="invalid_token""#),
-            Unidentified::Unavailable(reason) => {
-                return Self::http(StatusCode::SERVICE_UNAVAILABLE, reason);
-            }
+            Unidentified::Invalid(reason) => reason,
+            Unidentified::Unavailable(reason) => return Self::http(StatusCode::SERVICE_UNAVAILABLE, reason),
         };
-        Self { challenge: Some(challenge), ..Self::http(StatusCode::UNAUTHORIZED, message) }
+        Self {
+            challenge: challenge.or(Some(HeaderValue::from_static("Bearer"))),
+            ..Self::http(StatusCode::UNAUTHORIZED, message)
+        }
+    }
+
+    /// One that is about the request's content, which HTTP has delivered well.
+    pub(super) fn invalid(message: impl Into<String>) -> Self {
+        Self::rpc(wire::error::INVALID_PARAMS, message).with_status(StatusCode::OK)
+    }
+
+    pub(super) fn mismatch(header: &HeaderName) -> Self {
+        Self::rpc(wire::error::HEADER_MISMATCH, format!("the header `{header}` is missing or does not match the body"))
     }
 }

@@ -22,9 +22,6 @@ pub(super) struct Parsed<'a> {
 /// `None` for a notification or a response, which get no answer.
 pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -> Result<Option<Parsed<'a>>, Error> {
     let text = str::from_utf8(body).map_err(|_| Error::rpc(PARSE, "the request is not UTF-8"))?;
-    if text.trim_start().starts_with('[') {
-        return Err(Error::rpc(INVALID_REQUEST, "batches are not supported; send one request at a time"));
-    }
     let envelope = level(text, "the request", &["params"], max_depth)?;
     if envelope.string("jsonrpc").as_deref() != Some("2.0") {
         return Err(Error::rpc(INVALID_REQUEST, r#"`jsonrpc` must be "2.0""#));
@@ -51,7 +48,7 @@ pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -
     let params = inner(envelope.borrow("params"), "`params`", &["arguments", "_meta"]).map_err(|error| error.to(id))?;
     let meta = inner(params.borrow("_meta"), "`_meta`", &[]).map_err(|error| error.to(id))?;
     let is_modern = era(&method, &params, &meta, headers).map_err(|error| error.to(id))?;
-    Ok(Some(Parsed { id, method, request: Request { envelope, params, meta, is_modern } }))
+    Ok(Some(Parsed { id, method, request: Request { envelope, params, meta, is_modern, ..Request::default() } }))
 }
 
 /// Parses one level, and checks all below it but the members in `checked_later`.
@@ -64,8 +61,7 @@ fn level<'a>(json: &'a str, name: &str, checked_later: &[&str], max_depth: usize
     };
     let object = Object::parse(json).map_err(malformed)?;
     // To a decoder that ignores case, `Arguments` would stand in for the arguments that were checked.
-    let mimics =
-        |key: &str| matches!(json::fold_case(key), Cow::Owned(folded) if checked_later.contains(&folded.as_str()));
+    let mimics = |key: &str| matches!(json::fold_case(key), Cow::Owned(folded) if checked_later.contains(&folded.as_str()) || name == "`params`" && matches!(folded.as_str(), "uri" | "name" | "ref" | "task"));
     if let Some(twin) = object.case_twin().or_else(|| object.iter().map(|(key, _)| key).find(|key| mimics(key))) {
         return Err(Error::rpc(
             INVALID_REQUEST,
@@ -90,8 +86,7 @@ fn era(method: &str, params: &Object, meta: &Object, headers: &HeaderMap) -> Res
             .with_data(json!({"supported": supported, "requested": requested}))
     };
     let missing = |key| Error::rpc(INVALID_PARAMS, format!("`params._meta` needs `{key}`"));
-    let mismatch =
-        |name| Error::rpc(HEADER_MISMATCH, format!("the header `{name}` is missing or does not match the body"));
+    let mismatch = |name| Error::mismatch(&name);
     let in_header = header(wire::VERSION);
     let Some(version) = meta.string(wire::META_VERSION).filter(|version| !wire::LEGACY.contains(&version.as_ref()))
     else {
@@ -109,7 +104,7 @@ fn era(method: &str, params: &Object, meta: &Object, headers: &HeaderMap) -> Res
         Err(unsupported(&version))
     } else if header(wire::METHOD).as_deref() != Some(method) {
         Err(mismatch(wire::METHOD))
-    } else if method == "tools/call" && header(wire::NAME) != params.string("name") {
+    } else if wire::named_by(method).is_some_and(|key| header(wire::NAME) != params.string(key)) {
         Err(mismatch(wire::NAME))
     } else if meta.get(wire::META_CAPABILITIES).is_none() {
         Err(missing(wire::META_CAPABILITIES))

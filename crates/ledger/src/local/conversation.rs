@@ -55,6 +55,8 @@ impl Conversation {
         let tool = known.copied().unwrap_or_default();
         if self.stopped_at.is_some() {
             Err(Reason::Stopped)
+        } else if turn.continues {
+            Ok(())
         } else if turn.max_calls.is_some_and(|max| caps.calls >= max) {
             Err(Reason::Calls)
         } else if now < tool.refused_until {
@@ -117,6 +119,9 @@ impl Conversation {
         self.sensitive += u64::from(turn.is_sensitive);
         self.touch(turn.idle_ms, now);
         let caps = &mut self.caps;
+        if turn.continues {
+            return past;
+        }
         caps.calls += 1;
         if let Some(call) = turn.call {
             remember(&mut caps.latest_calls, call, turn.repeats.max(4 * turn.cycles));
@@ -132,6 +137,9 @@ impl Conversation {
         self.tainting = self.tainting.saturating_sub(turn.taints.into());
         self.sensitive = self.sensitive.saturating_sub(turn.is_sensitive.into());
         let caps = &mut self.caps;
+        if turn.continues {
+            return;
+        }
         caps.calls = caps.calls.saturating_sub(1);
         caps.tools.entry(turn.tool).and_modify(|tool| tool.calls = tool.calls.saturating_sub(1));
         let tool = (turn.remember_tools > 0).then_some(turn.tool);

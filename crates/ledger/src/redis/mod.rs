@@ -13,6 +13,7 @@ use connection::Link;
 use futures_util::{StreamExt, future::join_all};
 use queue::Queue;
 use tokio::{
+    sync::mpsc,
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -26,6 +27,7 @@ pub(crate) struct Redis {
     link: Arc<Link>,
     queue: Queue,
     listener: JoinHandle<()>,
+    outbox: mpsc::Sender<(String, String)>,
 }
 
 impl Drop for Redis {
@@ -34,12 +36,16 @@ impl Drop for Redis {
     }
 }
 
+fn channel(node: &str) -> String {
+    format!("pg1:inbox:{node}")
+}
+
 /// Carries messages from Redis to the inbox, and subscribes again whenever it must.
 async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
     const QUIET: Duration = Duration::from_secs(5);
     let subscribe = || async {
         let mut subscription = link.client().ok()?.get_async_pubsub().await.ok()?;
-        subscription.subscribe(format!("pg1:inbox:{}", inbox.node.as_str())).await.ok()?;
+        subscription.subscribe(&[inbox.node.as_str(), crate::mail::EVERYONE].map(channel)).await.ok()?;
         Some(subscription.split())
     };
     loop {
@@ -60,7 +66,17 @@ impl Redis {
     pub(crate) fn start(url: &str, roots: &[u8], clock: Option<Clock>, inbox: Arc<Inbox>) -> Result<Self, Error> {
         let link = Arc::new(Link::new(url, roots, clock)?);
         let listener = tokio::spawn(listen(Arc::clone(&link), inbox));
-        Ok(Self { queue: Queue::start(Arc::clone(&link)), link, listener })
+        let ((outbox, mut unsent), sending) = (mpsc::channel(10_000), Arc::clone(&link));
+        tokio::spawn(async move {
+            while let Some((channel, message)) = unsent.recv().await {
+                query::<u64>(&sending, redis::cmd("PUBLISH").arg::<String>(channel).arg::<String>(message)).await.ok();
+            }
+        });
+        Ok(Self { queue: Queue::start(Arc::clone(&link)), link, listener, outbox })
+    }
+
+    pub(crate) fn publish(&self, node: &str, message: String) {
+        self.outbox.try_send((channel(node), message)).ok();
     }
 
     pub(crate) fn run_later(&self, mode: Mode, step: Arc<Step>) {
@@ -117,22 +133,13 @@ impl Redis {
     pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
         let mut command = redis::cmd("ZRANGEBYSCORE");
         command.arg(key.redis_name().as_slice()).arg(since_ms).arg("+inf");
-        self.query(command).await
+        query(&self.link, &command).await
     }
 
     pub(crate) async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
         let mut command = redis::cmd("GET");
         command.arg([key.redis_name().as_slice(), b":r"].concat());
-        self.query(command).await
-    }
-
-    async fn query<T: redis::FromRedisValue>(&self, command: redis::Cmd) -> Result<T, Error> {
-        self.link
-            .with_connection(|mut connection| {
-                let command = &command;
-                async move { command.query_async(&mut connection).await }
-            })
-            .await
+        query(&self.link, &command).await
     }
 
     pub(crate) async fn check(&self) -> Result<(), Error> {
@@ -142,6 +149,10 @@ impl Redis {
     pub(crate) fn is_up(&self) -> bool {
         self.link.is_up()
     }
+}
+
+async fn query<T: redis::FromRedisValue>(link: &Link, command: &redis::Cmd) -> Result<T, Error> {
+    link.with_connection(|mut connection| async move { command.query_async(&mut connection).await }).await
 }
 
 /// The operations of each tag as a step of their own, and where in `step` they stand.

@@ -1,4 +1,9 @@
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Result;
 use enforcer::Enforcer;
@@ -26,6 +31,9 @@ pub(crate) struct Args {
     /// What `nodes list` calls this node [default: HOST:PORT]
     #[arg(long)]
     name: Option<String>,
+    /// Start the `command` of an upstream. Whoever can publish the policy can then run programs here
+    #[arg(long)]
+    allow_commands: bool,
     #[command(flatten)]
     doors: Doors,
     #[command(flatten)]
@@ -41,9 +49,18 @@ pub(crate) struct Doors {
     /// The Redis or Redis Cluster in which enforcers count together [default: count in this process]
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
-    /// A folder with a file for each `${secret:name}` that is not in the environment
+    /// A folder with a file for each `${secret:name}` that is not in the environment [default for `run`: secrets/ in its data folder]
     #[arg(long, value_name = "DIR")]
     pub(super) secrets: Option<PathBuf>,
+    /// The URL at which clients reach `/mcp`, for OAuth metadata [default: from each request's `Host`]
+    #[arg(long, value_name = "URL")]
+    mcp_url: Option<url::Url>,
+    /// A name under which `/mcp` is served, besides loopback and that of --mcp-url [default: none on loopback, otherwise any]
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    allowed_host: Vec<String>,
+    /// The origin of a web page that may call `/mcp`, such as https://app.example.com
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allowed_origin: Vec<String>,
     /// How long calls in progress may take to end when the node is stopped
     #[arg(long, default_value = "15s", value_name = "DURATION", value_parser = cli::duration)]
     grace: Duration,
@@ -66,6 +83,7 @@ pub(super) struct Membership {
     pub(super) name: String,
     pub(super) control: Vec<Channel>,
     pub(super) join_token: String,
+    pub(super) allows_commands: bool,
 }
 
 pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
@@ -80,6 +98,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         name: args.name.unwrap_or_else(|| format!("{}:{number}", host.display())),
         control: args.control.iter().map(|url| Ok(roots.endpoint(url)?.connect_lazy())).collect::<Result<_>>()?,
         join_token: args.join_token,
+        allows_commands: args.allow_commands,
     };
     let mut node = Node::start(membership, args.doors, &args.shared, &folder, port).await?;
     output.print(&json!({"enforcer": url}), format!("enforcer: {url}"))?;
@@ -107,7 +126,7 @@ impl Node {
         folder: &data::Folder,
         port: Port,
     ) -> Result<Self> {
-        let Membership { name, control, join_token } = membership;
+        let Membership { name, control, join_token, allows_commands } = membership;
         if let Some(secrets) = &doors.secrets {
             anyhow::ensure!(secrets.is_dir(), "--secrets: {} is not a folder", secrets.display());
         }
@@ -117,6 +136,14 @@ impl Node {
             control,
             join_token,
             data: folder.part("enforcer")?,
+            launcher: allows_commands.then(|| launcher(&folder.path, doors.secrets.as_deref())).transpose()?,
+            exposure: enforcer::Exposure {
+                url: doors.mcp_url,
+                hosts: (!doors.allowed_host.is_empty() || doors.listen.ip().is_loopback() && !shared.tls.mesh)
+                    .then_some(doors.allowed_host),
+                origins: doors.allowed_origin,
+                has_tls: port.url().starts_with("https"),
+            },
             redis: doors.redis,
             secrets: doors.secrets,
             extra_roots: shared.roots()?.0,
@@ -139,9 +166,19 @@ impl Node {
     /// Calls first, so that their outcomes are among the records that are handed over.
     pub(super) async fn stop(self) {
         let deadline = tokio::time::Instant::now() + self.grace;
+        self.enforcer.close_streams();
         self.serving.stop(self.grace).await;
         tokio::time::timeout_at(deadline, self.enforcer.idle()).await.ok();
         tokio::join!(self.enforcer.drain(), self.exporters.flush());
         self.link.abort();
     }
+}
+
+pub(crate) fn launcher(data: &Path, secrets: Option<&Path>) -> Result<upstream::Launcher> {
+    // It holds even when an upgrade has replaced the file.
+    let binary = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    Ok(upstream::Launcher {
+        binary,
+        private: [data, data::DEFAULT.as_ref()].into_iter().chain(secrets).map(Into::into).collect(),
+    })
 }

@@ -12,6 +12,7 @@ use std::{future::Future, sync::OnceLock};
 
 use anyhow::Result;
 pub(crate) use control::{Args as ControlArgs, execute as control};
+pub(crate) use enforcer::launcher;
 pub(crate) use enforcer::{Args as EnforcerArgs, execute as enforcer};
 pub(crate) use run::{Args as RunArgs, Stack, execute as run};
 use telemetry::Exporters;

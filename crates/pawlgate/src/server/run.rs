@@ -60,10 +60,12 @@ pub(crate) struct Stack {
 }
 
 impl Stack {
-    pub(crate) async fn start(args: Args) -> Result<Self> {
+    pub(crate) async fn start(mut args: Args) -> Result<Self> {
         let (agents, operators) =
             (Port::bind(args.doors.listen, &args.shared.tls)?, Port::bind(args.admin_listen, &args.shared.tls)?);
         let folder = data::Folder::open(&args.data)?;
+        args.doors.secrets =
+            args.doors.secrets.or(Some(args.data.join(data::SECRETS)).filter(|folder| folder.is_dir()));
         let (root, control_data) = (folder.root()?, folder.part("control")?);
         let store = match &args.postgres {
             Some(url) => Store::postgres(url, &args.shared.roots()?.0)?,
@@ -80,6 +82,7 @@ impl Stack {
         let watcher = Watcher::start(control.control.clone(), args.file, limit, args.doors.secrets.clone()).await?;
         let membership = Membership {
             name: "run".into(),
+            allows_commands: true,
             control: vec![control.channel()],
             // It never leaves this process. Being the same at every start, it keeps the node its id.
             join_token: control::join_token(&folder.root()?, control::OWN_JOIN_TOKEN, &watcher.policy, u64::MAX),

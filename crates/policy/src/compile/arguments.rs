@@ -8,7 +8,11 @@ pub(super) struct Known(Vec<Option<Vec<String>>>);
 impl Known {
     pub(super) fn new(tools: &Tools, catalog: Option<&Catalog>) -> Self {
         let known = |tool: &Tool| {
-            let mut names = tool.allow_params.clone().or_else(|| pinned(tool, catalog?))?;
+            let mut names = tool
+                .allow_params
+                .clone()
+                .or_else(|| tool.recipe.as_ref().map(|_| tool.params.keys().cloned().collect()))
+                .or_else(|| pinned(tool, catalog?))?;
             names.extend(tool.set_args.iter().map(|(name, _)| name.clone()));
             Some(names)
         };
@@ -32,9 +36,12 @@ impl Known {
 }
 
 fn pinned(tool: &Tool, catalog: &Catalog) -> Option<Vec<String>> {
-    let listing = catalog.get(tool.upstream.as_ref()?)?;
+    let listing = catalog.get(tool.upstream.as_ref().filter(|_| tool.kind == crate::Kind::Tool)?)?;
     let definitions: Vec<_> = if tool.is_glob {
-        listing.iter().filter(|definition| glob::matches(&tool.name, &definition.name)).collect()
+        listing
+            .iter()
+            .filter(|definition| glob::matches(&tool.name, &(tool.prefix.clone() + &definition.name)))
+            .collect()
     } else {
         listing.get(tool.upstream_name(&tool.name)).into_iter().collect()
     };

@@ -6,7 +6,9 @@ mod breaker;
 mod conversation;
 mod identity;
 mod limits;
+mod names;
 mod params;
+mod recipes;
 mod selectors;
 mod tools;
 mod trust;
@@ -17,7 +19,7 @@ use std::{thread, time::Duration};
 use serde_saphyr::{Error as YamlError, UserMessageFormatter};
 
 use crate::{
-    Audit, Catalog, DEFAULT_NAME, Diagnostics, Policy,
+    Audit, Catalog, DEFAULT_NAME, Diagnostics, Kind, Policy,
     diagnostic::unknown,
     document::Document,
     located::{At, Maybe, Place},
@@ -29,7 +31,7 @@ const LONGEST_DURATION: Duration = Duration::from_secs(3660 * 86_400);
 
 pub(crate) fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
     thread::scope(|scope| {
-        let worker = thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || build(&parse(source)?, catalog));
+        let worker = thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || build(parse(source)?, catalog));
         worker
             .ok()
             .and_then(|worker| worker.join().ok())
@@ -37,8 +39,19 @@ pub(crate) fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Policy,
     })
 }
 
-fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
+fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
     let faults = &mut Diagnostics::default();
+    for name in document.tools.keys().filter(|name| Kind::of(name) != Kind::Tool) {
+        faults.add(name.place, "list this under `resources` or `prompts`");
+    }
+    for (kind, entries) in [(Kind::Resource, &mut document.resources), (Kind::Prompt, &mut document.prompts)] {
+        document.tools.extend(
+            entries
+                .drain(..)
+                .map(|(name, entry)| (At { value: format!("{}{}", kind.prefix(), name.value), ..name }, entry.into())),
+        );
+    }
+    let document = &document;
     if let Some(name) = document.name.get() {
         check_name(name, "policy", faults);
     }
@@ -47,7 +60,12 @@ fn build(document: &Document, catalog: Option<&Catalog>) -> Result<Policy, Diagn
     let content = trust::content(&document.content, None, faults);
     let known_targets = trust::known_targets(&document.known_targets, faults);
     let mut tools = tools::compile(document, &content, faults);
-    let known = arguments::Known::new(&tools, catalog);
+    let mut pins = catalog.cloned();
+    pins.iter_mut().for_each(|pins| {
+        pins.retain(|name, _| upstreams.iter().any(|it| it.name == *name && it.is_pinned && it.speaks_mcp()))
+    });
+    names::check(&tools, pins.as_ref(), faults);
+    let known = arguments::Known::new(&tools, pins.as_ref());
     tools::check_arguments(document, &tools, &known, faults);
     let conversation = conversation::compile(document, &tools, faults);
 

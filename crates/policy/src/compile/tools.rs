@@ -91,6 +91,13 @@ fn compile_one(
     let (params, params_validator) = super::params::compile(&written.params, faults);
     Tool {
         name: name.value.clone(),
+        kind: crate::Kind::of(name),
+        prefix: written
+            .upstream
+            .get()
+            .and_then(|upstream| document.upstreams.get(upstream)?.prefix.value())
+            .unwrap_or_default(),
+        recipe: super::recipes::compile(document, name, written, faults),
         effect: written.effect,
         returns: written.returns,
         targets: super::trust::targets(written, faults),

@@ -1,7 +1,13 @@
+use std::time::Duration;
+
 use http::{HeaderName, HeaderValue};
 use url::Url;
 
-use crate::{Diagnostics, SecretText, Upstream, document, document::Named};
+use crate::{
+    Command, Diagnostics, Endpoint, Sandbox, SecretText, Upstream,
+    document::{self, Named, Names},
+    located::At,
+};
 
 /// Headers that the transport depends on.
 const RESERVED: [&str; 8] = [
@@ -16,20 +22,102 @@ const RESERVED: [&str; 8] = [
 ];
 
 pub(super) fn compile(written: &Named<document::Upstream>, faults: &mut Diagnostics) -> Vec<Upstream> {
-    let mut upstreams = Vec::new();
-    for (name, upstream) in written {
-        super::check_name(name, "upstream", faults);
-        let headers = upstream.headers.iter().filter_map(|(name, value)| {
-            faults.ok(name.place, header_name(name)).zip(faults.ok(value.place, header_value(value)))
-        });
-        let headers = headers.collect();
-        upstreams.extend(faults.ok(upstream.mcp.place, url(&upstream.mcp)).map(|mcp| Upstream {
-            name: name.value.clone(),
-            mcp,
-            headers,
-        }));
+    written.iter().filter_map(|(name, upstream)| compile_one(name, upstream, faults)).collect()
+}
+
+fn compile_one(name: &At<String>, written: &document::Upstream, faults: &mut Diagnostics) -> Option<Upstream> {
+    super::check_name(name, "upstream", faults);
+    let endpoint = match (written.mcp.get(), written.command.get(), written.http.get(), written.postgres.get()) {
+        (Some(mcp), None, None, None) => Endpoint::Mcp(faults.ok(mcp.place, url(mcp))?),
+        (None, Some(words), None, None) => Endpoint::Command(command(words, written, faults)),
+        (None, None, Some(http), None) => Endpoint::Http(faults.ok(http.place, url(http))?),
+        (None, None, None, Some(postgres)) => Endpoint::Postgres(faults.ok(postgres.place, database(postgres))?),
+        _ => {
+            return faults
+                .ok(name.place, Err("an upstream has exactly one of `mcp`, `command`, `http` and `postgres`".into()));
+        }
+    };
+    let (is_command, is_mcp) = (matches!(endpoint, Endpoint::Command(_)), matches!(endpoint, Endpoint::Mcp(_)));
+    let for_commands = [
+        written.env.place(),
+        written.cwd.place(),
+        written.sandbox.place(),
+        written.max_processes.place(),
+        written.idle.place(),
+    ];
+    for (fits, places, kinds) in [
+        (is_command, for_commands.as_slice(), "`command`"),
+        (is_command || is_mcp, &[written.prefix.place(), written.pin.place()], "`mcp` or `command`"),
+        (is_mcp || matches!(endpoint, Endpoint::Http(_)), &[written.headers.place()], "`mcp` or `http`"),
+    ] {
+        places
+            .iter()
+            .flatten()
+            .filter(|_| !fits)
+            .for_each(|&place| faults.add(place, format!("this is for an upstream that has {kinds}")));
     }
-    upstreams
+    written.prefix.get().into_iter().for_each(|prefix| super::check_name(prefix, "prefix", faults));
+    let headers = written.headers.get().into_iter().flat_map(|headers| headers.iter());
+    let headers = headers.filter_map(|(name, value)| {
+        faults.ok(name.place, header_name(name)).zip(faults.ok(value.place, header_value(value)))
+    });
+    Some(Upstream {
+        name: name.value.clone(),
+        endpoint,
+        headers: headers.collect(),
+        prefix: written.prefix.value().unwrap_or_default(),
+        is_pinned: written.pin.value().unwrap_or(true),
+    })
+}
+
+fn command(words: &At<Names>, written: &document::Upstream, faults: &mut Diagnostics) -> Command {
+    if words.is_empty() {
+        faults.add(words.place, "name the program, then its arguments, such as `[uvx, mcp-server-git]`");
+    }
+    if let Some(zero) = written.max_processes.get().filter(|max| max.value == 0) {
+        faults.add(zero.place, "`max_processes` is at least 1");
+    }
+    let sandbox = written.sandbox.get().map_or(Some(Sandbox::default()), |sandbox| match &sandbox.0 {
+        named if named.name.as_deref() == Some("none") => None,
+        named if named.name.is_some() => {
+            faults.ok(sandbox.place, Err("write `none`, or `{read, write, network}`".into()))
+        }
+        it => Some(Sandbox {
+            read: it.read.iter().map(Into::into).collect(),
+            write: it.write.iter().map(Into::into).collect(),
+            network: it.network,
+        }),
+    });
+    let mut text = |text: &At<String>| faults.ok(text.place, SecretText::parse(text));
+    Command {
+        words: words.iter().filter_map(&mut text).collect(),
+        env: written
+            .env
+            .get()
+            .into_iter()
+            .flat_map(|env| env.iter())
+            .filter_map(|(name, value)| Some((name.value.clone(), text(value)?)))
+            .collect(),
+        cwd: written.cwd.value().map(Into::into),
+        sandbox,
+        max_processes: written.max_processes.value().unwrap_or(32) as usize,
+        idle: super::duration_or(&written.idle, Duration::from_secs(600), faults),
+    }
+}
+
+fn database(text: &str) -> Result<SecretText, String> {
+    let url = SecretText::parse(text)?;
+    match url.plain().map(Url::parse) {
+        _ if url.depends_on_caller() => {
+            Err("a database's URL is the same for all callers; bind `:caller.user` in the `sql`".into())
+        }
+        Some(Ok(plain)) if plain.password().is_some() => {
+            Err("a policy is stored and shown; write the URL, or its password, as `${secret:name}`".into())
+        }
+        Some(Ok(plain)) if matches!(plain.scheme(), "postgres" | "postgresql") => Ok(url),
+        Some(_) => Err("this is not a `postgres://` URL".into()),
+        None => Ok(url),
+    }
 }
 
 pub(super) fn url(text: &str) -> Result<SecretText, String> {

@@ -9,6 +9,7 @@ pub(crate) use self::audit::Audit;
 pub(crate) use self::risk::{Approval, Approvals, Idempotency, Queue};
 use self::shorthand::{OrName, Shorthand};
 pub(crate) use self::trust::{Content, Pattern};
+pub(crate) use self::upstream::{Offered, Request, Upstream};
 pub use self::{
     audit::Results,
     risk::Format,
@@ -20,6 +21,7 @@ mod audit;
 mod risk;
 mod shorthand;
 mod trust;
+mod upstream;
 
 pub(crate) type Named<T> = IndexMap<At<String>, T>;
 pub(crate) type Names = Vec<At<String>>;
@@ -41,6 +43,12 @@ pub(crate) struct Document {
     pub(crate) upstreams: Named<Upstream>,
     /// What is not listed is neither shown nor callable. A name may hold `*`.
     pub(crate) tools: Named<Tool>,
+    /// MCP resources, by URI. What is not listed is hidden. Rules know each entry as the tool `resource:URI`.
+    #[serde(default)]
+    pub(crate) resources: Named<Offered>,
+    /// MCP prompts, by name. Rules know each as the tool `prompt:NAME`.
+    #[serde(default)]
+    pub(crate) prompts: Named<Offered>,
     /// A call needs one `allow` and no `deny`. Order does not matter.
     pub(crate) rules: Vec<At<Rule>>,
     /// Counters shared by all enforcers.
@@ -121,17 +129,7 @@ pub(crate) struct Anonymous {
     pub(crate) tenant: String,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Upstream {
-    /// The URL of an MCP server's Streamable HTTP endpoint.
-    pub(crate) mcp: At<String>,
-    /// Sent with every request. `${secret:name}` is filled in on the enforcer.
-    #[serde(default)]
-    pub(crate) headers: Named<At<String>>,
-}
-
-#[derive(Deserialize, JsonSchema)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tool {
     pub(crate) effect: Effect,
@@ -151,6 +149,15 @@ pub(crate) struct Tool {
     /// Without one, the tool runs inside the agent and is governed over gRPC.
     #[serde(default)]
     pub(crate) upstream: Maybe<String>,
+    /// What to send, for an `http` upstream.
+    #[serde(default)]
+    pub(crate) request: Maybe<Request>,
+    /// One statement, for a `postgres` upstream. `:args.name` and `:caller.name` are bound.
+    #[serde(default)]
+    pub(crate) sql: Maybe<String>,
+    /// The most rows that `sql` returns. Default: 1000.
+    #[serde(default)]
+    pub(crate) max_rows: Maybe<u32>,
     /// The upstream's name for the tool, if it is another.
     #[serde(default)]
     pub(crate) upstream_name: Maybe<String>,
@@ -196,9 +203,10 @@ pub(crate) struct Tool {
     pub(crate) breaker: Breaker,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Effect {
+    #[default]
     Read,
     /// A read that sends data outward.
     Fetch,

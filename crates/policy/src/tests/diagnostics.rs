@@ -131,7 +131,7 @@ fn other_settings_that_cannot_work_are_refused() {
         ("  a: {effect: read, params: {n: {type: numbr}}}", "not valid JSON Schema"),
         ("  a: {effect: read, allow_params: [id], params: {idd: {}}}", "closest is `id`"),
         ("  a: {effect: read, set_args: {t: {caller.tenant}}}", "put it in quotes"),
-        ("  a: {effect: read, set_args: {t: '${secret:x}'}}", "only in an upstream's"),
+        ("  a: {effect: read, set_args: {t: '${secret:x}'}}", "only in `upstreams`"),
         ("  a: {effect: read, resource: '{args.a}{args.b}'}", "need `/` or other punctuation"),
         ("  a: {effect: read, requires: [order.qery]}", "closest is `order.query`"),
         ("  a: {effect: read, requires: [{tool: order.query, same: [idd]}]}", "closest is `id`"),

@@ -30,49 +30,58 @@ impl Channel {
         self.http.send(Method::POST, &self.url, headers, body).await
     }
 
-    /// `notify` gets the notifications that come before the response. `reply_headers` are for
-    /// answering the server's own requests.
-    pub(super) async fn exchange(
+    /// `aside` gets the notifications and requests that come before the response.
+    pub(super) async fn exchange<F: Future>(
         &self,
         headers: HeaderMap,
         body: Bytes,
-        notify: &(dyn Fn(Bytes) + Sync),
-        reply_headers: impl Fn() -> HeaderMap,
+        aside: impl Fn(Bytes) -> F,
     ) -> Result<Answer, Failure> {
         let (mut head, mut body) = self.post(headers, body).await?.into_parts();
         let (status, session) = (head.status, head.headers.remove(wire::SESSION));
-        if !head.headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
-        {
-            return Ok(Answer { status, session, body: body.whole().await? });
+        let is_aside = |data: &Bytes| parse(data).is_some_and(|message| message.get("method").is_some());
+        if !is_stream(&head.headers) {
+            let mut body = body.whole().await?;
+            // Some servers write one message a line.
+            while let Some(first) = memchr::memmem::find(&body, b"}\n{").map(|at| body.slice(..=at)).filter(is_aside) {
+                body = body.slice(first.len() + 1..);
+                aside(first).await;
+            }
+            return Ok(Answer { status, session, body });
         }
         let mut events = Events::default();
         while let Some(chunk) = body.chunk().await? {
             events.feed(&chunk);
-            while let Some(data) = events.next() {
-                let reply = match parse(&data).map(|message| (message.string("method"), message.borrow("id"))) {
-                    Some((Some(_), None)) => {
-                        notify(data.clone());
-                        continue;
-                    }
-                    // Pawlgate declares no capability to a legacy server, so it can only be pinged.
-                    Some((Some(method), Some(id))) if method == "ping" => wire::response(id, "result", "{}"),
-                    Some((Some(_), Some(id))) => {
-                        wire::response(id, "error", r#"{"code":-32601,"message":"Method not found"}"#)
-                    }
-                    _ => {
-                        body.discard();
-                        return Ok(Answer { status, session, body: data });
-                    }
-                };
-                let replied = Box::pin(self.post(reply_headers(), reply.into())).await;
-                replied.map_err(|failure| Failure { reach: Reach::Unknown, ..failure })?.into_body().discard();
+            while let Some(data) = events.take() {
+                if !is_aside(&data) {
+                    body.discard();
+                    return Ok(Answer { status, session, body: data });
+                }
+                aside(data).await;
             }
         }
         Err(Failure { reach: Reach::Unknown, detail: "its stream ended without a response".into() })
     }
+
+    /// Gives `see` each message of a stream that may never end.
+    pub(super) async fn follow<F: Future>(&self, response: Response<Body>, see: impl Fn(Bytes) -> F) {
+        let mut events = if is_stream(response.headers()) { Events::default() } else { Events::of_lines() };
+        let mut body = response.into_body();
+        while let Ok(Some(chunk)) = body.chunk().await {
+            events.feed(&chunk);
+            while let Some(data) = events.take() {
+                see(data).await;
+            }
+            body.renew(self.http.max_body.saturating_sub(events.unfinished()));
+        }
+    }
 }
 
-fn parse(body: &[u8]) -> Option<Object<'_>> {
+fn is_stream(headers: &HeaderMap) -> bool {
+    headers.get(header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"))
+}
+
+pub(super) fn parse(body: &[u8]) -> Option<Object<'_>> {
     Object::parse(str::from_utf8(body).ok()?).ok()
 }
 
@@ -122,7 +131,7 @@ impl Answer {
         }
     }
 
-    fn error_code(&self) -> Option<i64> {
+    pub(super) fn error_code(&self) -> Option<i64> {
         Object::parse(parse(&self.body)?.get("error")?).ok()?.get("code")?.parse().ok()
     }
 }

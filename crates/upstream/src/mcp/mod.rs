@@ -1,41 +1,119 @@
-//! MCP over Streamable HTTP, to servers of either era.
+//! MCP over Streamable HTTP and stdio, to servers of either era.
 
+mod abilities;
 mod call;
 mod exchange;
+mod hub;
+mod list;
+mod peer;
 mod session;
+mod watch;
 pub mod wire;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+pub use abilities::Abilities;
 use bytes::Bytes;
-pub use call::{Reply, Request, ToolCall};
-use content::json::{self, Object};
-use engine::{Failure, Reach};
-use exchange::{Answer, Channel};
-use http::{HeaderMap, Uri};
+pub use call::{Forward, Reply, Request};
+use engine::{Clock, Failure, Reach};
+use exchange::Answer;
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
 use identity::Caller;
-use serde_json::value::RawValue;
-use session::{Era, Link, Peer};
+pub use list::List;
+use peer::Peer;
+use session::Session;
 
-use crate::{credentials::Credentials, http::Http};
+use crate::{Outbound, credentials::Credentials};
 
-const MAX_PAGES: usize = 1000;
-/// A listing must fit in a message to the control plane.
-const MAX_LISTING: usize = 16 << 20;
+/// How long a client has to answer a question.
+const ANSWER_WITHIN: Duration = Duration::from_millis(engine::ROUND_MS);
+const NOT_ANSWERED: &str = r#"{"code":-32601,"message":"The client cannot answer this now"}"#;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Era {
+    Modern,
+    Legacy,
+}
+
+/// The way back to a client while its request is under way.
+pub trait Relay: Sync {
+    fn notify(&self, _message: Bytes) {}
+
+    /// Gives the client's result or error object, as JSON text. `None` if it cannot be asked.
+    fn ask<'a>(&'a self, _method: &'a str, _params: &'a str) -> BoxFuture<'a, Option<Result<String, String>>> {
+        Box::pin(async { None })
+    }
+}
+
+impl Relay for () {}
+
+/// A notification that belongs to no request.
+#[derive(Clone)]
+pub struct News {
+    pub upstream: String,
+    /// The tenant and user for whom it is. `None` if it is for all.
+    pub user: Option<(String, String)>,
+    pub message: Bytes,
+}
+
+/// The client's side of one request.
+#[derive(Clone, Copy)]
+struct Asker<'a> {
+    abilities: Abilities,
+    prefers_legacy: bool,
+    relay: &'a dyn Relay,
+    clock: Option<&'a Clock>,
+    /// JSON text.
+    progress_token: Option<&'a str>,
+}
+
+impl Asker<'_> {
+    fn nobody() -> Self {
+        Self { abilities: Abilities::default(), prefers_legacy: false, relay: &(), clock: None, progress_token: None }
+    }
+
+    async fn paused<T>(&self, work: impl Future<Output = T>) -> T {
+        if let Some(clock) = self.clock { clock.paused(work).await } else { work.await }
+    }
+
+    async fn ask(&self, method: &str, params: &str) -> Result<String, String> {
+        let asked = async {
+            tokio::time::timeout(ANSWER_WITHIN, self.abilities.take(method).then(|| self.relay.ask(method, params))?)
+                .await
+                .ok()?
+        };
+        self.paused(asked).await.unwrap_or(Err(NOT_ANSWERED.into()))
+    }
+}
+
+/// How one request is to be sent.
+#[derive(Clone, Copy)]
+struct Way<'a> {
+    era: Era,
+    /// The id to use, where the client's will not do.
+    id: Option<&'a str>,
+    is_pipe: bool,
+}
 
 pub struct Server {
-    credentials: Credentials,
+    credentials: Arc<Credentials>,
     peer: Arc<Peer>,
+    watches: Arc<watch::Watches>,
 }
 
 impl Server {
-    pub(crate) fn new(url: Uri, credentials: Credentials, http: Http, earlier: Option<&Self>) -> Self {
-        let same = earlier
-            .filter(|earlier| earlier.peer.channel.url == url && earlier.credentials.written == credentials.written);
-        Self {
-            peer: same.map_or_else(|| Arc::new(Peer::new(Channel { http, url })), |same| Arc::clone(&same.peer)),
-            credentials,
-        }
+    pub(crate) fn new(credentials: &Arc<Credentials>, outbound: &Outbound) -> Result<Self, String> {
+        Ok(Self {
+            credentials: Arc::clone(credentials),
+            peer: Arc::new(Peer::new(credentials, outbound)?),
+            watches: Arc::default(),
+        })
+    }
+
+    /// The same, with the same sessions, under new keys.
+    pub(crate) fn with(&self, credentials: &Arc<Credentials>) -> Self {
+        Self { credentials: Arc::clone(credentials), peer: Arc::clone(&self.peer), watches: Arc::clone(&self.watches) }
     }
 
     /// Whether it can be reached only with a caller's own secret.
@@ -43,72 +121,68 @@ impl Server {
         self.credentials.depend_on_caller()
     }
 
-    /// All of its tools, as a JSON array of their definitions.
-    pub async fn list_tools(&self, caller: &Caller) -> Result<String, Failure> {
-        let (mut tools, mut cursors) = (String::from("["), Vec::<String>::new());
-        loop {
-            let page = self.request(caller, &|_| {}, |era, id, headers| {
-                let mut params = Object::default();
-                cursors.last().into_iter().for_each(|cursor| params.set("cursor", cursor.as_str()));
-                if era == Era::Modern {
-                    params.set("_meta", wire::own_meta());
-                    wire::set_modern_headers(headers, "tools/list");
-                }
-                wire::request(id.unwrap_or("0"), "tools/list", &params.text()).into()
-            });
-            let page = page.await?;
-            let result = page.result()?;
-            let listed = serde_json::from_str::<Vec<&RawValue>>(result.get("tools").unwrap_or_default());
-            for tool in listed.map_err(|_| rejected("its answer to `tools/list` has no `tools`"))? {
-                tools.extend([if tools.len() > 1 { "," } else { "" }, tool.get()]);
-            }
-            let next =
-                result.get("nextCursor").filter(|cursor| json::string(cursor).is_some_and(|cursor| !cursor.is_empty()));
-            match next {
-                _ if tools.len() > MAX_LISTING => {
-                    return Err(rejected("its tool definitions are larger than 16 MiB"));
-                }
-                None => return Ok(tools + "]"),
-                Some(next) if cursors.len() == MAX_PAGES || cursors.iter().any(|seen| seen == next) => {
-                    return Err(rejected(
-                        "its list of tools never ends: it repeats a cursor, or has more than 1,000 pages",
-                    ));
-                }
-                Some(next) => cursors.push(next.into()),
-            }
-        }
+    pub(crate) fn sweep(&self, all: bool) {
+        self.peer.sweep(all);
     }
 
-    /// Sends the request that `build` makes for the server's era. In a session, which several clients
-    /// of one user share, `build` is given the id to use.
+    /// Sends the request that `build` makes.
     async fn request(
         &self,
         caller: &Caller,
-        notify: &(dyn Fn(Bytes) + Sync),
-        build: impl Fn(Era, Option<&str>, &mut HeaderMap) -> Bytes,
+        asker: &Asker<'_>,
+        build: impl Fn(Way, &mut HeaderMap) -> Bytes,
     ) -> Result<Answer, Failure> {
-        let credentials = self.credentials.headers(caller).map_err(rejected)?;
-        let send = async |link: &Link| {
-            let mut headers = link.headers(&credentials);
-            let body = build(link.era(), link.next_id().as_deref(), &mut headers);
-            self.peer.channel.exchange(headers, body, notify, || link.headers(&credentials)).await
-        };
-        let link = self.peer.link(caller, &credentials).await?;
-        let answer = send(&link).await?;
+        let own = self.credentials.headers(caller).map_err(rejected)?;
+        let link = self.peer.link(caller, asker, &self.credentials, &own).await?;
+        let answer = self.send(link.as_ref(), &own, asker, &build).await?;
         if !answer.is_stranger() {
             return Ok(answer);
         }
         // The server may have restarted, forgotten the session or changed its era. If so, it has not run the request.
-        self.peer.forget(caller, &link);
-        let fresh = Box::pin(self.peer.link(caller, &credentials)).await?;
-        if fresh.headers(&credentials) == link.headers(&credentials) {
+        self.peer.forget(link.as_ref());
+        let fresh = Box::pin(self.peer.link(caller, asker, &self.credentials, &own)).await?;
+        let headers = |link: &Option<Arc<Session>>| link.as_ref().map(|session| session.headers(&own));
+        if headers(&fresh) == headers(&link) {
             Ok(answer)
         } else {
-            Box::pin(send(&fresh)).await
+            Box::pin(self.send(fresh.as_ref(), &own, asker, &build)).await
+        }
+    }
+
+    async fn send(
+        &self,
+        link: Option<&Arc<Session>>,
+        own: &Arc<HeaderMap>,
+        asker: &Asker<'_>,
+        build: &impl Fn(Way, &mut HeaderMap) -> Bytes,
+    ) -> Result<Answer, Failure> {
+        let (id, mut headers) =
+            link.map_or_else(|| (None, with_room(own)), |session| (session.next_id(), session.headers(own)));
+        let body = build(
+            Way {
+                era: link.map_or(Era::Modern, |session| session.era()),
+                id: id.as_deref(),
+                is_pipe: self.peer.channel.is_none(),
+            },
+            &mut headers,
+        );
+        match (link, &self.peer.channel) {
+            (Some(session), _) => Box::pin(session.exchange(id.as_deref(), headers, body, asker)).await,
+            (None, Some(channel)) => channel.exchange(headers, body, |aside| async { asker.relay.notify(aside) }).await,
+            (None, None) => Err(rejected("it has no process")),
         }
     }
 }
 
-fn rejected(detail: impl Into<String>) -> Failure {
+/// A copy that the transport's own headers fit in without growing it.
+fn with_room(credentials: &HeaderMap) -> HeaderMap {
+    let mut headers = HeaderMap::with_capacity(credentials.len() + 8);
+    for (name, value) in credentials {
+        headers.append(name, value.clone());
+    }
+    headers
+}
+
+pub(crate) fn rejected(detail: impl Into<String>) -> Failure {
     Failure { reach: Reach::Rejected, detail: detail.into() }
 }

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue};
+use policy::Definition;
+use serde_json::Value;
 
 /// The stateless revision.
 pub const MODERN: &str = "2026-07-28";
@@ -13,6 +15,9 @@ pub const LEGACY: [&str; 3] = ["2025-11-25", "2025-06-18", "2025-03-26"];
 pub const META_PREFIX: &str = "io.modelcontextprotocol/";
 pub const META_VERSION: &str = "io.modelcontextprotocol/protocolVersion";
 pub const META_CAPABILITIES: &str = "io.modelcontextprotocol/clientCapabilities";
+
+pub const META_LOG_LEVEL: &str = "io.modelcontextprotocol/logLevel";
+pub const META_SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 
 pub const VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
 pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
@@ -37,8 +42,49 @@ pub mod error {
 }
 
 /// `id` and `params` are JSON text.
-pub(super) fn request(id: &str, method: &str, params: &str) -> String {
+pub fn request(id: &str, method: &str, params: &str) -> String {
     format!(r#"{{"jsonrpc":"2.0","id":{id},"method":"{method}","params":{params}}}"#)
+}
+
+pub fn notification(method: &str, params: &str) -> String {
+    format!(r#"{{"jsonrpc":"2.0","method":"{method}","params":{params}}}"#)
+}
+
+/// In JSON a line break can only be space between tokens.
+pub fn on_one_line(json: &[u8]) -> impl Iterator<Item = u8> {
+    json.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte })
+}
+
+/// The member of `params` that `Mcp-Name` mirrors.
+pub fn named_by(method: &str) -> Option<&'static str> {
+    match method {
+        "tools/call" | "prompts/get" => Some("name"),
+        "resources/read" => Some("uri"),
+        _ => None,
+    }
+}
+
+/// Each header that mirrors an argument, with what it must say, if anything.
+pub fn mirrored(
+    definition: &Definition,
+    arguments: &Value,
+    is_wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = (HeaderName, Option<String>)> {
+    definition.mirrored.iter().filter(move |(pointer, _)| pointer.split('/').nth(1).is_some_and(&is_wanted)).filter_map(
+        |(pointer, ending)| {
+            let value = match arguments.pointer(pointer) {
+                Some(Value::String(text)) => Some(text.clone()),
+                Some(value @ (Value::Number(_) | Value::Bool(_))) => Some(value.to_string()),
+                _ => None,
+            };
+            Some((format!("{PARAM_PREFIX}{ending}").try_into().ok()?, value))
+        },
+    )
+}
+
+pub(crate) fn set_call_headers(headers: &mut HeaderMap, target: &engine::Target) {
+    headers.extend(target.idempotency_key.and_then(|key| Some((IDEMPOTENCY_KEY, key.try_into().ok()?))));
+    headers.extend(target.parent.and_then(|parent| Some((TRACEPARENT, parent.to_string().try_into().ok()?))));
 }
 
 /// `member` is `result` or `error`; `id` and `json` are JSON text.
@@ -57,7 +103,7 @@ pub(super) fn set_modern_headers(headers: &mut HeaderMap, method: &'static str) 
 }
 
 /// Text that a header cannot carry as it is travels in Base64.
-pub(super) fn encode_header(text: &str) -> Option<HeaderValue> {
+pub fn encode_header(text: &str) -> Option<HeaderValue> {
     let is_safe =
         text.bytes().all(|byte| matches!(byte, b' '..=b'~')) && text.trim() == text && !text.starts_with("=?base64?");
     if is_safe { text.try_into().ok() } else { format!("=?base64?{}?=", STANDARD.encode(text)).try_into().ok() }

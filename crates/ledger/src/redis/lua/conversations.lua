@@ -82,6 +82,7 @@ function check.Turn(key, op)
   local it = conversation(key, op[3])
   local position, calls, _, refused_until = tool_use(it, op[1])
   if it[STOPPED_AT] then return 'Stopped' end
+  if op[15] then return end
   if op[4] and it[CALLS] >= op[4] then return 'Calls' end
   if now < refused_until then return { Failing = refused_until - now } end
   if op[5] and calls >= op[5] or not position and #it[TOOLS] >= MAX_TOOLS * TOOL_USE then return 'ToolCalls' end
@@ -112,7 +113,12 @@ function commit.Turn(key, op)
   local reading = past(key, it, op, failures)
   if op[12] then it[TAINTING] = it[TAINTING] + 1 end
   if op[13] then it[SENSITIVE] = it[SENSITIVE] + 1 end
-  it[LAST_CALL], it[CALLS] = max(now, it[LAST_CALL]), it[CALLS] + 1
+  it[LAST_CALL] = max(now, it[LAST_CALL])
+  if op[15] then
+    put_conversation(key, it)
+    return reading
+  end
+  it[CALLS] = it[CALLS] + 1
   if op[2] then it[LATEST_CALLS] = remember(it[LATEST_CALLS], op[2], max(op[6], 4 * op[7])) end
   if op[8] > 0 then it[LATEST_TOOLS] = remember(it[LATEST_TOOLS], op[1], op[8]) end
   put_tool_use(it, position, op[1], calls + 1, failures, refused_until)
@@ -132,9 +138,10 @@ end
 function refund.Turn(key, op)
   local it = conversation(key)
   local position, calls, failures, refused_until = tool_use(it, op[1])
-  it[CALLS] = max(it[CALLS] - 1, 0)
   if op[12] then it[TAINTING] = max(it[TAINTING] - 1, 0) end
   if op[13] then it[SENSITIVE] = max(it[SENSITIVE] - 1, 0) end
+  if op[15] then return put_conversation(key, it) end
+  it[CALLS] = max(it[CALLS] - 1, 0)
   if position then put_tool_use(it, position, op[1], max(calls - 1, 0), failures, refused_until) end
   if op[2] then it[LATEST_CALLS] = forget(it[LATEST_CALLS], op[2]) end
   if op[8] > 0 then it[LATEST_TOOLS] = forget(it[LATEST_TOOLS], op[1]) end

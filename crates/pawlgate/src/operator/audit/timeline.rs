@@ -133,6 +133,8 @@ impl Timeline {
             &format!("{} {}", it.tool, it.arguments),
         );
         let mut line = |label: &str, text: &str| self.line("", label, text);
+        line("method", &it.method);
+        line("continues", if it.continues { "an earlier call, with the input that it asked for" } else { "" });
         line("because", &it.reason);
         let identity: Value = serde_json::from_str(&it.identity).unwrap_or_default();
         let chain =

@@ -1,0 +1,277 @@
+//! `init`: a first policy, from servers as they really answer.
+
+mod sources;
+mod tools;
+
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use content::json::quote;
+use identity::{AgentToken, Caller, KeyVersions, Keyring};
+use policy::{Listing, Policy};
+use serde_json::{Value, json};
+use sources::{Draft, Server};
+use upstream::{
+    Outbound, Secrets, Upstreams,
+    mcp::{Abilities, List},
+};
+
+use crate::{data, output::Output, policy_file};
+
+const PATIENCE: Duration = Duration::from_secs(150);
+const TOKEN_DAYS: u64 = 90;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The URL of an MCP server, or a client's configuration such as `mcp.json`
+    #[arg(value_name = "SOURCE", required_unless_present = "command")]
+    sources: Vec<String>,
+    /// A server's command, such as `-- uvx mcp-server-git`
+    #[arg(last = true)]
+    command: Vec<String>,
+    /// A header for the servers given by URL, such as 'Authorization: Bearer …'; repeat for several
+    #[arg(long, value_name = "NAME: VALUE")]
+    header: Vec<String>,
+    /// Where to write the policy
+    #[arg(long, short, value_name = "FILE", default_value = "policy.yaml")]
+    output: PathBuf,
+    /// Replace that file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Begin with `mode: observe`, which refuses nothing
+    #[arg(long)]
+    observe: bool,
+    /// Run commands without a sandbox, as on a system that has none
+    #[arg(long)]
+    no_sandbox: bool,
+    /// The data folder of `run`, which gets the secrets
+    #[arg(long, value_name = "DIR", default_value = data::DEFAULT)]
+    data: PathBuf,
+    /// Certificates in PEM, to trust besides the system's
+    #[arg(long, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    #[command(flatten)]
+    limit: policy_file::Limit,
+}
+
+/// What a server offers.
+struct Found {
+    draft: Draft,
+    tools: Listing,
+    has_prompts: bool,
+    /// How the URIs of its resources begin.
+    schemes: BTreeSet<String>,
+}
+
+pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
+    ensure!(
+        args.force || !args.output.exists(),
+        "{} exists; give --force to replace it, or another --output",
+        args.output.display()
+    );
+    let servers = servers(&args)?;
+    let folder = data::Folder::open(&args.data)?;
+    let (root, secrets) = (folder.root()?, folder.part(data::SECRETS)?);
+    let keys = Arc::new(root.keyring(policy::DEFAULT_NAME, &KeyVersions::default())?);
+    let roots = crate::tls::Roots::read(args.tls_ca.as_deref())?.0;
+    let outbound = Outbound::new(
+        Secrets::new(Some(secrets.clone())),
+        Some(crate::server::launcher(&args.data, None)?),
+        64 << 20,
+        roots,
+    )?;
+    let visit = async |(name, server): (String, Server)| {
+        eprintln!("Asking `{name}` what it offers…");
+        let visited = async {
+            tokio::time::timeout(
+                PATIENCE,
+                visit(server.draft(name.clone())?, args.no_sandbox, &secrets, &keys, &outbound),
+            )
+            .await?
+        };
+        visited
+            .await
+            .inspect_err(|error| {
+                eprintln!("`{name}` is left out: {}", crate::output::visible(&format!("{error:#}"), &['\n']))
+            })
+            .map_err(|_| name)
+    };
+    let (mut found, mut left_out) = (Vec::new(), Vec::new());
+    for visited in futures_util::future::join_all(servers.into_iter().map(visit)).await {
+        visited.map_or_else(|name| left_out.push(name), |server| found.push(server));
+    }
+    ensure!(!found.is_empty(), "no server could be used, so no policy is written");
+
+    let text = write(&mut found, args.observe);
+    let catalog = found.into_iter().map(|it| (it.draft.name, Arc::new(it.tools))).collect();
+    let (file, policy) = (args.output.display().to_string(), Policy::compile(&text, Some(&catalog)));
+    std::fs::write(&args.output, &text).with_context(|| format!("cannot write {file}"))?;
+    let policy = policy.map_err(|faults| anyhow!(faults.render(&file, &text)))?;
+    policy
+        .warnings(&catalog, None)
+        .render(&file, "")
+        .lines()
+        .for_each(|warning| eprintln!("{}", crate::output::visible(warning, &[])));
+
+    let user = std::env::var("USER").ok().filter(|user| !user.is_empty()).unwrap_or("me".into());
+    let token = AgentToken {
+        id: uuid::Uuid::now_v7().simple().to_string(),
+        user,
+        tenant: "local".into(),
+        expires: identity::unix_seconds() + TOKEN_DAYS * 86_400,
+        ..AgentToken::default()
+    };
+    let headers = json!({"Authorization": format!("Bearer {}", root.mint(token, 1)?)});
+    let client =
+        json!({"mcpServers": {"pawlgate": {"type": "http", "url": "http://127.0.0.1:7400/mcp", "headers": headers}}});
+    let data =
+        if args.data == Path::new(data::DEFAULT) { String::new() } else { format!(" --data {}", args.data.display()) };
+    eprintln!(
+        "\nWrote {file}, with {} entries. Read it, then start:\n\n  pawlgate run {file}{data}\n\nPut this in your client, in place of those servers. Its token lasts {TOKEN_DAYS} days; `pawlgate token` makes others.\n\
+         A client that speaks only stdio runs `pawlgate connect`, with the token in PAWLGATE_TOKEN.\n",
+        policy.tools().len()
+    );
+    Ok(output.print(&json!({"policy": file, "left_out": left_out, "client": client}), format!("{client:#}"))?)
+}
+
+/// Each under a name of its own.
+fn servers(args: &Args) -> Result<Vec<(String, Server)>> {
+    let header = |header: &String| {
+        header
+            .split_once(':')
+            .map(|(name, value)| (name.trim().into(), value.trim().into()))
+            .context("write --header as 'Name: value'")
+    };
+    let (mut given, mut servers) = (Vec::new(), Vec::<(String, Server)>::new());
+    for source in &args.sources {
+        if source.starts_with("http://") || source.starts_with("https://") {
+            let mut server = Server::default();
+            (server.url, server.headers) =
+                (Some(source.clone()), args.header.iter().map(header).collect::<Result<_>>()?);
+            given.push((server.name(), server));
+        } else {
+            given.extend(sources::read(source.as_ref(), args.limit)?);
+        }
+    }
+    if let Some((program, arguments)) = args.command.split_first() {
+        let mut server = Server::default();
+        (server.command, server.args) = (Some(program.clone()), arguments.into());
+        given.push((server.name(), server));
+    }
+    for (name, server) in given {
+        let name = format!("{name:.24}").replace(|char: char| !char.is_ascii_alphanumeric() && char != '-', "_");
+        let is_free = |name: &String| {
+            !name.is_empty()
+                && servers
+                    .iter()
+                    .all(|(taken, _)| !taken.replace('-', "_").eq_ignore_ascii_case(&name.replace('-', "_")))
+        };
+        servers.push((
+            std::iter::once(name.clone()).chain((2..).map(|n| format!("{name}{n}"))).find(is_free).unwrap_or_default(),
+            server,
+        ));
+    }
+    Ok(servers)
+}
+
+/// Reaches it just as `run` will, so what works here works there.
+async fn visit(
+    mut draft: Draft,
+    is_unconfined: bool,
+    secrets: &Path,
+    keys: &Arc<Keyring>,
+    outbound: &Outbound,
+) -> Result<Found> {
+    draft
+        .keys
+        .entry("sandbox")
+        .and_modify(|sandbox| *sandbox = if is_unconfined { "none".into() } else { sandbox.take() });
+    draft.secrets.iter().try_for_each(|(name, value)| data::write_private(&secrets.join(name), value))?;
+    let policy = Policy::compile(&format!("upstreams:\n{}tools: {{}}\nrules: []", draft.yaml()), None);
+    let policy =
+        policy.map_err(|faults| anyhow!(Vec::from_iter(faults.0.into_iter().map(|fault| fault.message)).join("; ")))?;
+    let (upstreams, nobody) =
+        (Upstreams::new(&policy, keys, outbound, None).map_err(anyhow::Error::msg)?, Caller::anonymous("", ""));
+    let server = upstreams.get(&draft.name).context("it is no MCP server")?;
+    let tools = Listing::parse(
+        server.list(&nobody, List::TOOLS, Abilities::ALL).await.map_err(|failure| anyhow!(failure.detail))?,
+    )?;
+    let list = async |list| {
+        server
+            .list(&nobody, list, Abilities::ALL)
+            .await
+            .ok()
+            .and_then(|json| serde_json::from_str::<Vec<Value>>(&json).ok())
+            .unwrap_or_default()
+    };
+    let scheme = |it: Value| {
+        it.get("uri").or(it.get("uriTemplate"))?.as_str()?.split_once(':').map(|(scheme, _)| format!("{scheme}:*"))
+    };
+    let schemes =
+        list(List::RESOURCES).await.into_iter().chain(list(List::TEMPLATES).await).filter_map(scheme).collect();
+    let has_prompts = !list(List::PROMPTS).await.is_empty();
+    upstreams.sweep(true);
+    Ok(Found { draft, tools, has_prompts, schemes })
+}
+
+fn write(found: &mut [Found], observes: bool) -> String {
+    let (mut tools, mut prompts, mut resources, mut taken, mut writes) =
+        (String::new(), String::new(), String::new(), BTreeSet::new(), false);
+    for Found { draft, tools: listing, has_prompts, schemes } in found.iter_mut() {
+        let names =
+            Vec::from_iter(listing.iter().map(|tool| tool.name.clone()).chain(has_prompts.then(|| "prompts".into())));
+        let prefix =
+            if names.iter().any(|name| taken.contains(name)) { format!("{}_", draft.name) } else { String::new() };
+        taken.extend(names.iter().map(|name| format!("{prefix}{name}")));
+        draft.keys.extend((!prefix.is_empty()).then(|| ("prefix", json!(prefix))));
+        let entries = Vec::from_iter(listing.iter().map(|tool| tools::entry(tool, &draft.name, &prefix)));
+        if entries.iter().any(|(_, writes)| *writes) {
+            writes = true;
+            let write = draft.keys.get_mut("sandbox").and_then(|sandbox| sandbox.get_mut("write")?.as_array_mut());
+            write.into_iter().for_each(|write| write.extend(draft.folders.iter().map(|folder| json!(folder))));
+        }
+        tools.extend(entries.into_iter().map(|(line, _)| line));
+        let entry = |pattern: &str| format!("  {}: {{upstream: {}}}\n", quote(pattern), plain(&draft.name));
+        prompts.extend(has_prompts.then(|| entry(&format!("{prefix}*"))));
+        resources.extend(schemes.iter().filter(|scheme| taken.insert((*scheme).clone())).map(|scheme| entry(scheme)));
+    }
+    let section = |name: &str, lines: String| if lines.is_empty() { lines } else { format!("\n{name}:\n{lines}") };
+    format!(
+        "# Written by `pawlgate init`. `pawlgate run` publishes each change as you save.\n\
+         {}mode: observe   # for a first day: refuses nothing, and `pawlgate audit search` shows what would have been\n\n\
+         # A command can touch only what its `sandbox` grants. Secrets are files in the data folder.\nupstreams:\n{}\n\
+         # Check each `effect`. Once a tool without `returns: trusted` has answered, a call that is not a `read` waits for\n\
+         # `pawlgate approvals` unless something vouches for its `targets`. Trust the tools whose results only you can write.\n\
+         tools:{}\n{tools}{}{}\n\
+         rules:\n  - allow: {{}}\n\n\
+         content:\n  redact: [secrets]\n\n\
+         # A client can start a fresh conversation, but not become another user, so both have caps.\n\
+         conversation: {{max_calls: 2000, max_refusals: 50}}\nlimits:\n  user-calls: {{per: [user], calls: 600, window: 1m}}\n{}",
+        if observes { "" } else { "# " },
+        String::from_iter(found.iter().map(|it| it.draft.yaml())),
+        if tools.is_empty() { " {}" } else { "" },
+        section("prompts", prompts),
+        section("resources", resources),
+        if writes {
+            "  user-writes: {effects: [write, irreversible], per: [user], calls: 300, window: 1h}\n"
+        } else {
+            ""
+        },
+    )
+}
+
+/// As YAML, in quotes only where it needs them.
+fn plain(text: &str) -> String {
+    let is_word = text.starts_with(|char: char| char.is_ascii_alphabetic())
+        && text.chars().all(|char| char.is_ascii_alphanumeric() || "_-.".contains(char));
+    if is_word && !["true", "false", "null"].contains(&text.to_lowercase().as_str()) {
+        text.into()
+    } else {
+        quote(text)
+    }
+}

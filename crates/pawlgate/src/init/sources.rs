@@ -1,0 +1,223 @@
+//! The servers that `init` is told of, as a policy's upstreams.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, bail};
+use indexmap::IndexMap;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+/// What a package's runner needs of the environment, besides its home.
+const PASSED_ON: [&str; 9] = [
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "NO_PROXY",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX_URL",
+    "UV_NATIVE_TLS",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NODE_EXTRA_CA_CERTS",
+];
+/// Beside the data folder, since nothing in that may be granted.
+const HOMES: &str = ".pawlgate-homes";
+
+/// One entry of a client's configuration.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Server {
+    #[serde(alias = "serverUrl", alias = "httpUrl")]
+    pub(super) url: Option<String>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    pub(super) headers: IndexMap<String, String>,
+    pub(super) command: Option<String>,
+    pub(super) args: Vec<String>,
+    env: IndexMap<String, Value>,
+    cwd: Option<PathBuf>,
+    disabled: bool,
+}
+
+#[derive(Deserialize)]
+struct Configuration {
+    #[serde(rename = "mcpServers", alias = "servers")]
+    servers: IndexMap<String, Server>,
+}
+
+/// An upstream of the policy, and the values of the secrets that it names.
+pub(super) struct Draft {
+    pub(super) name: String,
+    pub(super) keys: IndexMap<&'static str, Value>,
+    pub(super) secrets: BTreeMap<String, String>,
+    /// The folders that its arguments name, which a server that writes needs to write.
+    pub(super) folders: Vec<PathBuf>,
+}
+
+pub(super) fn read(path: &Path, limit: crate::policy_file::Limit) -> Result<IndexMap<String, Server>> {
+    let text = crate::policy_file::read(path, limit)?;
+    let read = serde_json::from_reader(json_comments::StripComments::new(text.as_bytes()));
+    let Configuration { mut servers } =
+        read.with_context(|| format!("{} is not a client's configuration, with `mcpServers`", path.display()))?;
+    servers.retain(|_, server| !server.disabled);
+    Ok(servers)
+}
+
+impl Server {
+    /// From its host, or its package.
+    pub(super) fn name(&self) -> String {
+        let host = self.url.as_ref().and_then(|url| {
+            url::Url::parse(url)
+                .ok()?
+                .domain()?
+                .split('.')
+                .find(|part| !["mcp", "api", "www", "localhost"].contains(part))
+                .map(String::from)
+        });
+        let words =
+            self.args.iter().filter(|_| self.is_runner()).chain(&self.command).find(|word| !word.starts_with('-'));
+        let package = words
+            .and_then(|word| word.rsplit('/').next()?.split(['@', '=', '.']).next())
+            .map(|name| name.trim_start_matches("mcp-").trim_start_matches("server-").to_owned());
+        host.or(package).unwrap_or("server".into())
+    }
+
+    fn is_runner(&self) -> bool {
+        self.command.as_ref().is_some_and(|program| {
+            ["npx", "uvx", "bunx", "pipx"].iter().any(|runner| Path::new(program).ends_with(runner))
+        })
+    }
+
+    pub(super) fn draft(self, name: String) -> Result<Draft> {
+        let mut draft = Draft { name, keys: IndexMap::new(), secrets: BTreeMap::new(), folders: Vec::new() };
+        match (&self.url, &self.command) {
+            _ if self.kind.as_deref() == Some("sse") => {
+                bail!("it speaks the old HTTP+SSE transport; give the URL of its Streamable HTTP endpoint")
+            }
+            (Some(url), _) => {
+                let url = draft.text("url", url, url.contains(['?', '@']))?;
+                let headers =
+                    self.headers.iter().map(|(name, value)| Ok((name.clone(), draft.text(name, value, true)?)));
+                let headers = headers.collect::<Result<Map<_, _>>>()?;
+                draft.keys.extend(
+                    [("mcp", url)].into_iter().chain((!headers.is_empty()).then(|| ("headers", headers.into()))),
+                );
+            }
+            (None, Some(program)) => self.draft_command(program, &mut draft)?,
+            (None, None) => bail!("it has neither `url` nor `command`"),
+        }
+        Ok(draft)
+    }
+
+    fn draft_command(&self, program: &str, draft: &mut Draft) -> Result<()> {
+        let (mut words, mut follows_secret) = (vec![json!(program)], false);
+        for (index, word) in self.args.iter().enumerate() {
+            let is_secret = std::mem::replace(
+                &mut follows_secret,
+                word.starts_with('-') && !word.contains('=') && content::is_secret_name(word),
+            );
+            words.push(draft.text(&format!("argument{}", index + 1), word, is_secret)?);
+            let path = self
+                .cwd
+                .clone()
+                .unwrap_or_default()
+                .join(word.split_once('=').map_or(word.as_str(), |(_, value)| value));
+            draft.folders.extend(path.canonicalize().ok().filter(|path| path.is_dir() && !word.is_empty()));
+        }
+        let mut env = Map::new();
+        let (mut read, mut write) = (draft.folders.clone(), Vec::new());
+        read.extend(self.cwd.iter().filter_map(|folder| folder.canonicalize().ok()));
+        if self.is_runner() {
+            let home = std::path::absolute(HOMES)?.join(&draft.name);
+            std::fs::create_dir_all(&home).and_then(|()| std::fs::write(home.with_file_name(".gitignore"), "*\n"))?;
+            env.extend(["HOME", "TMPDIR"].map(|name| (name.into(), json!(home))));
+            write.push(home);
+            let registry = Path::new(program)
+                .ends_with("npx")
+                .then(|| Command::new("npm").args(["config", "get", "registry"]).output().ok())
+                .flatten();
+            let registry = registry
+                .and_then(|output| String::from_utf8(output.stdout).ok())
+                .filter(|url| url.starts_with("http") && !url.contains("registry.npmjs.org"));
+            for (name, value) in PASSED_ON
+                .into_iter()
+                .filter_map(|name| Some((name, env::var(name).ok()?)))
+                .chain(registry.map(|url| ("NPM_CONFIG_REGISTRY", url)))
+            {
+                read.extend(
+                    Some(PathBuf::from(&value))
+                        .filter(|path| path.is_absolute() && !path.starts_with("/etc/ssl/certs")),
+                );
+                env.insert(name.into(), draft.text(name, value.trim(), false)?);
+            }
+        }
+        for (name, value) in &self.env {
+            let value = value.as_str().map_or_else(|| value.to_string(), String::from);
+            let is_secret = content::is_secret_name(name)
+                || name.split('_').any(|word| ["KEY", "TOKEN", "SECRET", "PAT", "PASS", "AUTH"].contains(&word));
+            env.insert(name.clone(), draft.text(name, &value, is_secret)?);
+        }
+        // A server that is given a credential has somewhere to use it.
+        let network = self.is_runner() || !draft.secrets.is_empty();
+        draft.keys.insert("command", words.into());
+        draft.keys.extend(
+            (!env.is_empty())
+                .then(|| ("env", env.into()))
+                .into_iter()
+                .chain(self.cwd.as_ref().map(|folder| ("cwd", json!(folder)))),
+        );
+        draft.keys.insert("sandbox", json!({"read": read, "write": write, "network": network}));
+        Ok(())
+    }
+}
+
+impl Draft {
+    /// `text` with the environment's variables filled in, or the name of the secret that it has become.
+    fn text(&mut self, what: &str, text: &str, is_secret: bool) -> Result<Value> {
+        let (mut filled, mut rest) = (String::new(), text);
+        while let Some((before, (variable, after))) =
+            rest.split_once("${").and_then(|(before, after)| Some((before, after.split_once('}')?)))
+        {
+            let (variable, default) = variable
+                .trim_start_matches("env:")
+                .split_once(":-")
+                .map_or((variable.trim_start_matches("env:"), None), |(name, default)| (name, Some(default.into())));
+            let value = if variable == "workspaceFolder" {
+                env::current_dir()?.to_str().map(Into::into)
+            } else {
+                env::var(variable).ok().or(default)
+            };
+            filled.extend([
+                before,
+                &value.with_context(|| format!("it needs the variable `{variable}`, which is not set"))?,
+            ]);
+            rest = after;
+        }
+        filled += rest;
+        if filled.trim().is_empty()
+            || !is_secret && !filled.contains("${") && content::Masker::default().text(&filled) == filled
+        {
+            return Ok(filled.into());
+        }
+        let name =
+            format!("{}_{what}", self.name).to_lowercase().replace(|char: char| !char.is_ascii_alphanumeric(), "_");
+        let (scheme, secret) = filled.strip_prefix("Bearer ").map_or(("", filled.as_str()), |token| ("Bearer ", token));
+        self.secrets.insert(name.clone(), secret.into());
+        Ok(format!("{scheme}${{secret:{name}}}").into())
+    }
+
+    pub(super) fn yaml(&self) -> String {
+        let keys = self.keys.iter().map(|(key, value)| match value.as_object() {
+            Some(members) => format!(
+                "    {key}:\n{}",
+                String::from_iter(members.iter().map(|(key, value)| format!("      {}: {value}\n", super::plain(key))))
+            ),
+            None => format!("    {key}: {value}\n"),
+        });
+        format!("  {}:\n{}", super::plain(&self.name), String::from_iter(keys))
+    }
+}

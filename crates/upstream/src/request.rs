@@ -1,0 +1,68 @@
+//! Tools that are one HTTP request.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use engine::{Failure, Reach, Target};
+use http::{HeaderMap, HeaderValue, Method, header};
+use serde_json::{Value, json};
+
+use crate::{
+    credentials::Credentials,
+    http::Http,
+    mcp::{rejected, wire},
+};
+
+pub(crate) struct Api(pub(crate) Http);
+
+impl Api {
+    /// Returns an MCP result.
+    pub(crate) async fn call(
+        &self,
+        credentials: &Credentials,
+        target: &Target<'_>,
+        (method, path): (&Method, &str),
+        body: Option<Value>,
+    ) -> Result<Value, Failure> {
+        let (base, own_query) = credentials.address.split_once('?').unwrap_or((&credentials.address, ""));
+        let mark = if own_query.is_empty() {
+            ""
+        } else if path.contains('?') {
+            "&"
+        } else {
+            "?"
+        };
+        let url = [base.trim_end_matches('/'), path, mark, own_query]
+            .concat()
+            .parse()
+            .map_err(|_| rejected("the request's URL is too long"))?;
+        let mut headers = HeaderMap::clone(&*credentials.headers(target.caller).map_err(rejected)?);
+        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, */*;q=0.5"));
+        headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("pawlgate"));
+        headers.extend(body.as_ref().map(|_| (header::CONTENT_TYPE, HeaderValue::from_static("application/json"))));
+        wire::set_call_headers(&mut headers, target);
+        let (head, body) = self
+            .0
+            .send(method.clone(), &url, headers, body.map(|body| body.to_string().into()).unwrap_or_default())
+            .await?
+            .into_parts();
+        let failed = |reach| Err(Failure { reach, detail: format!("HTTP {}", head.status) });
+        let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
+        let block = match (head.status.as_u16(), body.whole().await?) {
+            (502 | 504, _) => return failed(Reach::Unknown),
+            (500.., _) => return failed(Reach::Faulted),
+            (429, _) => return failed(Reach::Busy),
+            // That is about Pawlgate's credentials, and not the model's business.
+            (401 | 407, _) => return failed(Reach::Rejected),
+            (300..=399, _) => {
+                json!({"type": "text", "text": format!("HTTP {}. Redirects are not followed.", head.status)})
+            }
+            (..300, body) if kind.starts_with("image/") => {
+                json!({"type": "image", "mimeType": kind, "data": STANDARD.encode(body)})
+            }
+            (..300, body) if !body.is_empty() => json!({"type": "text", "text": String::from_utf8_lossy(&body)}),
+            (_, body) => {
+                json!({"type": "text", "text": format!("HTTP {}\n{}", head.status, String::from_utf8_lossy(&body)).trim_end()})
+            }
+        };
+        Ok(json!({"content": [block], "isError": !head.status.is_success()}))
+    }
+}

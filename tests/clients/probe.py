@@ -23,6 +23,7 @@ ATTEMPTS = {
     "read": lambda path: Path(path).read_text(),
     "chmod": lambda path: os.chmod(path, 0o777),
     "connect": lambda port: socket.create_connection(("127.0.0.1", port), 5) and "connected",
+    "datagram": lambda path: socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)[0].sendto(b"x", path),
     "env": lambda _: json.dumps(dict(os.environ)),
     "pids": lambda _: [os.getpid(), subprocess.Popen(["sleep", "300"]).pid],
     "cancelled": lambda _: len(cancelled),

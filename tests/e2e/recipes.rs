@@ -19,6 +19,7 @@ async fn an_http_tool_escapes_its_values_and_follows_no_redirect() {
         match head.uri.path().rsplit('/').next().unwrap() {
             "moved" => (StatusCode::FOUND, [("location", "/v1/elsewhere")]).into_response(),
             "gone" => (StatusCode::NOT_FOUND, "no such note").into_response(),
+            "latin" => ([("content-type", "text/plain; charset=ISO-8859-1")], b"M\xfcller").into_response(),
             _ => "saved".into_response(),
         }
     };
@@ -31,9 +32,9 @@ tools:
     effect: write
     returns: trusted
     description: Save a note.
-    request: {{method: PUT, path: '/users/{{caller.user}}/{{args.id}}', query: {{tag: '{{args.tags}}'}}, body: {{text: '{{args.text}}'}}}}
-    params: {{id: {{type: string}}, text: {{type: string}}, tags: {{type: array, default: null}}}}
-rules: [allow: {{}}]",
+    request: {{method: PUT, path: '/users/{{caller.user}}/{{args.id}}', query: {{tag: '{{args.tags}}'}}, body: {{text: '{{args.text}}', clear: null, in: {{tags: '{{args.tags}}', env: '{{args.env}}'}}}}}}
+    params: {{env: {{default: prod}}, id: {{type: string}}, text: {{type: string}}, tags: {{type: array, default: null}}}}
+rules: [allow: {{}}, deny: {{when: \"args.env == 'prod' && has(args.text) && args.text == 'test'\"}}]",
         serve(Router::new().fallback(api)).await
     ));
     let agent = solo.agent("a/nn", "");
@@ -64,10 +65,15 @@ rules: [allow: {{}}]",
     ] {
         assert_eq!(agent.code("note.save", arguments).await, "invalid_arguments");
     }
-    assert_eq!(received.lock().len(), 3);
+    assert_eq!(agent.code("note.save", json!({"id": "a", "text": "test"})).await, "not_allowed");
+    assert_eq!(agent.call("note.save", json!({"id": "latin", "text": ""})).await.sentence(), "Müller");
+    assert_eq!(received.lock().len(), 4);
     assert_eq!(
-        received.lock()[0],
-        r#"PUT /v1/users/a%2Fnn/a%2Fb%3Fc%23d%20%E4%BD%A0?tag=x%26y%3D1&tag=2 k {"text":"\"}{args.id}"}"#
+        received.lock()[..2],
+        [
+            r#"PUT /v1/users/a%2Fnn/a%2Fb%3Fc%23d%20%E4%BD%A0?tag=x%26y%3D1&tag=2 k {"clear":null,"in":{"env":"prod","tags":["x&y=1",2]},"text":"\"}{args.id}"}"#,
+            r#"PUT /v1/users/a%2Fnn/moved k {"clear":null,"in":{"env":"prod"},"text":""}"#,
+        ]
     );
 }
 
@@ -86,8 +92,8 @@ tools:
     upstream: db
     effect: read
     returns: trusted
-    sql: select id, at, ':args.x;'::text as text from events where tenant = :caller.tenant and id = any(:args.ids) and at >= :args.since order by id; 
-    params: {ids: {type: array}, since: {type: string, default: '2000-01-01'}}
+    sql: select id, at, ':x.y;'::text as text from events where tenant = :caller.tenant and id = any(:args.ids) and at >= :args.since and (:args.note is null or note = :args.note) and id <> all(coalesce(:args.but, '{2}'::int[])) order by id; 
+    params: {ids: {type: array}, note: {default: null}, but: {default: null}, since: {type: string, default: '2000-01-01'}}
     max_rows: 2
   add: {upstream: db, effect: write, returns: trusted, sql: 'insert into events values (:caller.tenant, :args.id, null, :args.note)', params: {id: {}, note: {}}}
   sneak: {upstream: db, effect: read, returns: trusted, sql: select nextval('counter')}
@@ -98,10 +104,10 @@ rules: [allow: {}]";
     assert!(!Value::from(agent.tools().await).to_string().contains("select"));
     let data = async |tool, arguments| agent.call(tool, arguments).await.json["result"]["structuredContent"].take();
     assert_eq!(
-        data("find", json!({"ids": [1, 9]})).await,
-        json!({"rows": [{"id": 1, "at": "2027-01-02", "text": ":args.x;"}]})
+        data("find", json!({"ids": [1, 2, 9]})).await,
+        json!({"rows": [{"id": 1, "at": "2027-01-02", "text": ":x.y;"}]})
     );
-    assert_contains(data("find", json!({"ids": [1, 2, 3]})).await["truncated"].as_str().unwrap(), "first 2 rows");
+    assert_contains(data("find", json!({"ids": [1, 3, 4]})).await["truncated"].as_str().unwrap(), "first 2 rows");
     let note = "'); DROP TABLE events; --";
     assert_eq!(data("add", json!({"id": 10, "note": note})).await, json!({"rows_affected": 1}));
     assert_eq!(

@@ -15,14 +15,16 @@ async fn a_command_reaches_only_what_it_is_granted() {
     let (file, port) = (outside.path().join("file"), listener.local_addr().unwrap().port());
     std::fs::write(&file, "private").unwrap();
     for (sandbox, expected) in [
-        ("", [false; 6]),
-        ("sandbox: {read: [.], write: [out]}", [true, true, false, false, false, false]),
-        ("sandbox: {network: true}", [false, false, false, false, false, true]),
-        ("sandbox: none", [true; 6]),
+        ("", [false; 8]),
+        ("sandbox: {read: [.], write: [out]}", [true, true, false, false, false, false, false, false]),
+        ("sandbox: {network: true}", [false, false, false, false, false, true, false, false]),
+        ("sandbox: none", [true; 8]),
     ] {
         let mut pawlgate = pawlgate();
         pawlgate.env.push(("PAWLGATE_SECRET_KEY".into(), "k3y-0f-the-server".into()));
         std::fs::create_dir(pawlgate.path("out")).unwrap();
+        pawlgate.write("note", "open");
+        let socket = std::os::unix::net::UnixDatagram::bind(pawlgate.path("socket")).unwrap();
         let solo = Solo::start_with(
             pawlgate,
             &probe_policy(&format!("env: {{KEY: '${{secret:key}}'}}, {sandbox}"), POLICY),
@@ -30,12 +32,14 @@ async fn a_command_reaches_only_what_it_is_granted() {
         );
         let agent = solo.agent("ann", "");
         let attempts = [
-            ("read", json!("policy.yaml")),
+            ("read", json!("note")),
             ("write", json!("out/new")),
             ("read", json!(".pawlgate/secret")),
             ("read", json!(file)),
             ("write", json!(file)),
             ("connect", json!(port)),
+            ("read", json!("policy.yaml")),
+            ("datagram", json!(socket.local_addr().unwrap().as_pathname())),
         ];
         for ((tool, with), is_granted) in attempts.into_iter().zip(expected) {
             let answer = agent.call(tool, json!({"with": with})).await;
@@ -49,6 +53,7 @@ async fn a_command_reaches_only_what_it_is_granted() {
         assert_eq!(std::fs::read_to_string(&file).unwrap() == "private", !expected[4]);
         let env: Value = serde_json::from_str(agent.call("env", json!({})).await.sentence()).unwrap();
         assert_eq!(Vec::from_iter(env.as_object().unwrap().keys().map(String::as_str)), ["KEY", "LANG", "PATH"]);
+        assert_eq!(env["KEY"], "[redacted by pawlgate: credential]");
         if sandbox.is_empty() {
             assert_contains(agent.call("chmod", json!({"with": file})).await.sentence(), "denied");
             assert_eq!(
@@ -84,4 +89,11 @@ fn a_cluster_enforcer_starts_no_command_unless_it_is_allowed_to() {
     let cluster = cluster("tools: {}\nrules: []", 1);
     cluster.pawlgate.write("command.yaml", &probe_policy("", POLICY));
     assert_contains(&cluster.pawlgate.error(&["policy", "apply", "command.yaml"]), "--allow-commands");
+}
+
+#[test]
+fn a_folder_that_holds_the_policy_or_the_data_cannot_be_granted_for_writing() {
+    let cluster = commanding_cluster("tools: {}\nrules: []", 1);
+    cluster.pawlgate.write("command.yaml", &probe_policy("sandbox: {write: [.]}", POLICY));
+    assert_contains(&cluster.pawlgate.error(&["policy", "apply", "command.yaml"]), "which holds the enforcer's");
 }

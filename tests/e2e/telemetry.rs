@@ -173,7 +173,10 @@ async fn secrets_that_an_upstream_echoes_reach_no_log_trace_record_or_notice() {
                 &[("x-api-key", secrets[3])],
             )
             .await;
-        assert!(tool == "b" || secrets[..3].iter().all(|secret| answer.sentence().contains(secret)), "{answer:?}");
+        assert!(
+            tool == "b" || secrets.map(|secret| answer.sentence().contains(secret)) == [false, false, true, false],
+            "{answer:?}"
+        );
     }
     eventually("the request is announced", async || collector.0.lock().1.contains("log in with [masked]")).await;
     let exported = solo.pawlgate.run(&["audit", "export", "--events"]).unwrap();

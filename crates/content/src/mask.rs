@@ -120,11 +120,16 @@ impl Masker {
         if !self.text_has_secret(text) {
             return text.into();
         }
-        let known = self.credentials.iter().flat_map(|known| known.find_iter(text)).map(|found| found.range());
-        let passing =
-            self.passing.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, found)| at..at + found.len());
-        let spans = known.chain(secrets::find(text)).chain(passing).map(|span| (span, ()));
+        let spans = self.known(text).chain(secrets::find(text)).map(|span| (span, ()));
         splice(text, spans.collect(), |_, ()| MASK.into()).into()
+    }
+
+    /// Where the credentials that it knows stand in `text`.
+    pub(crate) fn known<'a>(&'a self, text: &'a str) -> impl Iterator<Item = std::ops::Range<usize>> {
+        let known = self.credentials.iter().flat_map(move |known| known.find_iter(text)).map(|found| found.range());
+        known.chain(
+            self.passing.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, found)| at..at + found.len()),
+        )
     }
 
     /// Masks `json`, whose parsed form is `value`. What holds no secret keeps its bytes.

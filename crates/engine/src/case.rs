@@ -87,7 +87,8 @@ impl<'a> Case<'a> {
             entry.filter(|entry| entry.name == tool.name).ok_or_else(|| Refusal::no_such_tool(self.call.tool))?;
         }
         // Before the rules, so that they see what the tool will see.
-        let filled = tool.set_args(&self.vars(tool)).collect::<Result<_, _>>();
+        let defaults = tool.recipe.iter().flat_map(|recipe| recipe.defaults(&self.arguments.value));
+        let filled = defaults.map(Ok).chain(tool.set_args(&self.vars(tool))).collect::<Result<_, _>>();
         let filled = filled.map_err(|fault| Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault))?;
         self.arguments.fill(filled, &self.revision.masker);
         self.is_filled = true;

@@ -112,6 +112,9 @@ pub struct Ticket {
     pub(crate) sampling: Sampling,
     /// To mask in the result.
     pub(crate) secrets: Vec<String>,
+    /// Those of them that are the caller's own for the upstream.
+    #[serde(skip)]
+    pub(crate) credentials: Vec<String>,
     pub(crate) watched: Option<Watched>,
 }
 
@@ -142,6 +145,7 @@ impl Ticket {
             ledger_lead: if stamp.order == 0 { 0 } else { stamp.order.cast_signed() - now_us() },
             sampling: case.revision.policy.audit.sampling(case.tool),
             secrets: case.arguments.secrets.clone(),
+            credentials: Vec::new(),
             watched: None,
         }
     }
@@ -213,7 +217,8 @@ impl<'a> Permit<'a> {
 
     /// The call is about to go to its upstream, with `secrets` among its credentials.
     pub(crate) fn send_off(&mut self, secrets: Vec<String>) {
-        self.ticket.secrets.extend(secrets);
+        self.ticket.secrets.extend_from_slice(&secrets);
+        self.ticket.credentials = secrets;
         self.ticket.watched.iter_mut().for_each(|watched| watched.sent_us = Some(now_us()));
     }
 

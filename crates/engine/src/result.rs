@@ -46,7 +46,9 @@ impl Ticket {
         let fits = definition
             .filter(|definition| definition.promises_output(settings))
             .map(|definition| |json: &str| definition.fits_output(json));
+        let credentials = revision.masker.and(&self.credentials);
         let cleaner = Cleaner {
+            credentials: Some(&credentials),
             screen: (self.returns != Returns::Trusted).then_some(&settings.screen),
             only_marks: settings.on_injection == OnInjection::Mark,
             redactor: settings.redactor.as_deref(),

@@ -87,16 +87,32 @@ impl Revision {
         tool.recipe.as_ref().map(|recipe| &recipe.definition).or_else(pinned)
     }
 
-    /// Screens and redacts what an upstream sends besides results, such as a question or an entry of a list. `None` if nothing has changed.
-    pub fn clean_aside(&self, tool: Option<&Tool>, json: &str) -> Option<String> {
-        let settings = tool.map_or(&self.policy.content, |tool| &tool.content);
-        let cleaner = Cleaner {
-            screen: tool.is_none_or(|tool| tool.returns != Returns::Trusted).then_some(&settings.screen),
-            only_marks: settings.on_injection == OnInjection::Mark,
-            redactor: settings.redactor.as_deref(),
+    /// Screens and redacts what an upstream sends besides results, such as a question or an entry of a list, as each of
+    /// `tools` would have it. `own` are the caller's own credentials there. `None` if nothing has changed.
+    pub fn clean_aside<'a>(
+        &self,
+        tools: impl IntoIterator<Item = &'a Tool>,
+        own: &[String],
+        json: &str,
+    ) -> Option<String> {
+        let (credentials, mut done) = (self.masker.and(own), Vec::new());
+        let mut is_new = |part: *const ()| !done.contains(&part) && (done.push(part), true).1;
+        let cleaners = tools.into_iter().map(|Tool { content, returns, .. }| Cleaner {
+            screen: Some(&*content.screen)
+                .filter(|_| *returns != Returns::Trusted && is_new(Arc::as_ptr(&content.screen).cast())),
+            only_marks: content.on_injection == OnInjection::Mark,
+            redactor: content
+                .redactor
+                .as_ref()
+                .filter(|redactor| is_new(Arc::as_ptr(redactor).cast()))
+                .map(|redactor| &**redactor),
             ..Cleaner::default()
+        });
+        let cleaners = cleaners.chain([Cleaner { credentials: Some(&credentials), ..Cleaner::default() }]);
+        let clean = |text: Option<String>, cleaner: Cleaner| {
+            cleaner.clean(text.as_deref().unwrap_or(json), Form::Result, &mut Default::default()).or(text)
         };
-        cleaner.clean(json, Form::Result, &mut Default::default()).filter(|_| self.policy.mode != Mode::Observe)
+        cleaners.fold(None, clean).filter(|_| self.policy.mode != Mode::Observe)
     }
 
     /// The first upstream that offers `name`, if the policy does not list it.

@@ -29,7 +29,7 @@ pub(crate) struct Args {
     tls_cert: Option<PathBuf>,
     /// The certificate's private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert", help_heading = "TLS")]
-    tls_key: Option<PathBuf>,
+    pub(crate) tls_key: Option<PathBuf>,
     /// Also trust these authorities, in PEM: for control nodes, upstreams, issuers, Redis and Postgres
     #[arg(long, value_name = "FILE", help_heading = "TLS")]
     pub(crate) tls_ca: Option<PathBuf>,

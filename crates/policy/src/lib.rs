@@ -118,10 +118,28 @@ impl Policy {
         self.tools.names_of(&upstream.name, &upstream.prefix, name)
     }
 
-    /// The entry that governs the resource at `uri`. A URI that steps out of its folder has none.
+    /// The entry that governs the resource at `uri`.
     pub fn resource(&self, uri: &str) -> Option<&Tool> {
-        let path = percent_encoding::percent_decode_str(uri).decode_utf8_lossy();
-        self.tool(&[Kind::Resource.prefix(), uri].concat()).filter(|_| !has_dot_segment(&path))
+        self.at(Kind::Resource, uri)
+    }
+
+    /// A URI has no entry if it steps out of its folder, or if a server could take it for one that has a narrower entry.
+    fn at(&self, kind: Kind, uri: &str) -> Option<&Tool> {
+        let (entry, decoded) =
+            (self.tool(&[kind.prefix(), uri].concat())?, percent_encoding::percent_decode_str(uri).decode_utf8_lossy());
+        let (scheme, path) = decoded.split_at(decoded.find("://").map_or(0, |at| at + 3));
+        let segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']).enumerate();
+        let path = Vec::from_iter(
+            segments.filter(|(index, segment)| *index == 0 || !segment.is_empty()).map(|(_, segment)| segment),
+        )
+        .join("/");
+        let is_plain = |spelling: &str| {
+            let name = [kind.prefix(), spelling].concat();
+            !glob::matches(&entry.name, &name) || self.tool(&name).is_none_or(|other| other.name == entry.name)
+        };
+        let plain = [scheme, &path].concat();
+        (!has_dot_segment(&decoded) && [&*decoded, &plain, &plain.to_lowercase()].into_iter().all(is_plain))
+            .then_some(entry)
     }
 
     pub fn upstream(&self, name: &str) -> Option<&Upstream> {

@@ -46,6 +46,14 @@ pub enum Prepared<'a> {
 }
 
 impl Recipe {
+    /// What the call has left out, so that rules see what will be sent.
+    pub fn defaults(&self, args: &Value) -> impl Iterator<Item = (&str, Value)> {
+        self.defaults
+            .iter()
+            .filter(move |(name, value)| !value.is_null() && args.get(name).is_none())
+            .map(|(name, value)| (name.as_str(), value.clone()))
+    }
+
     pub fn prepare(&self, vars: &Vars) -> Result<Prepared<'_>, Fault> {
         let mut args = self.defaults.clone();
         args.extend(vars.args.and_then(Value::as_object).cloned().unwrap_or_default());
@@ -77,10 +85,7 @@ impl Recipe {
                         );
                     }
                 }
-                let mut body = body.as_ref().map(|body| body.value(vars)).transpose()?;
-                body.iter_mut()
-                    .filter_map(Value::as_object_mut)
-                    .for_each(|members| members.retain(|_, value| !value.is_null()));
+                let body = body.as_ref().map(|body| body.without_absent(vars)).transpose()?;
                 Prepared::Http { method, path_and_query, body }
             }
         })

@@ -136,6 +136,21 @@ impl ValueTemplate {
         })
     }
 
+    /// Without the members whose placeholders are null.
+    pub(crate) fn without_absent(&self, vars: &Vars) -> Result<Value, Fault> {
+        match self {
+            Self::Array(items) => items.iter().map(|item| item.without_absent(vars)).collect(),
+            Self::Object(members) => members
+                .iter()
+                .filter_map(|(key, member)| match (member, member.without_absent(vars)) {
+                    (Self::Text(_), Ok(Value::Null)) => None,
+                    (_, value) => Some(value.map(|value| (key.clone(), value))),
+                })
+                .collect(),
+            other => other.value(vars),
+        }
+    }
+
     pub(crate) fn value(&self, vars: &Vars) -> Result<Value, Fault> {
         match self {
             Self::Plain(value) => Ok(value.clone()),

@@ -125,14 +125,23 @@ async fn prepare(connection: &mut PgConnection, pieces: &[String], max_rows: u32
             pieces.iter().enumerate().map(|(n, piece)| if n == 0 { piece.clone() } else { value(n) + piece }),
         )
     };
-    let statement = connection.prepare(AssertSqlSafe(join(&|n| format!("${n}"))).into_sql_str()).await?;
+    // Postgres cannot tell the type of a value that is only tested for null.
+    let is_tested = |after: &String| {
+        let words = String::from_iter(after.split_whitespace().take(3)).to_lowercase();
+        words.starts_with("isnull") || words.starts_with("isnotnull")
+    };
+    let probe = |n| format!("${n}{}", if pieces.get(n).is_some_and(is_tested) { "::text" } else { "" });
+    let statement = connection.prepare(AssertSqlSafe(join(&probe)).into_sql_str()).await?;
     let types = Vec::from_iter(
         statement.parameters().and_then(Either::left).unwrap_or_default().iter().map(|kind| kind.name().to_owned()),
     );
     let sql = join(&|n| match types.get(n - 1).map_or("TEXT", String::as_str) {
         kind @ ("JSON" | "JSONB") => format!("(${n}::text::{kind})"),
         "CHAR" => format!("((${n}::text::jsonb #>> '{{}}')::bpchar)"),
-        kind if kind.ends_with("[]") => format!("(ARRAY(SELECT jsonb_array_elements_text(${n}::text::jsonb))::{kind})"),
+        "BIT" => format!("((${n}::text::jsonb #>> '{{}}')::varbit)"),
+        kind if kind.ends_with("[]") => format!(
+            "(CASE WHEN ${n}::text IS NOT NULL THEN ARRAY(SELECT jsonb_array_elements_text(${n}::text::jsonb))::{kind} END)"
+        ),
         kind => format!("((${n}::text::jsonb #>> '{{}}')::{kind})"),
     });
     let has_rows = !statement.columns().is_empty();

@@ -135,6 +135,11 @@ impl Upstreams {
         self.services.keys().filter_map(|name| self.get(name)).for_each(|server| server.sweep(all));
     }
 
+    /// The credentials of `upstream` that are `caller`'s own.
+    pub fn own_secrets(&self, upstream: &str, caller: &identity::Caller) -> Vec<String> {
+        self.services.get(upstream).map(|(credentials, _)| credentials.own_secrets(caller)).unwrap_or_default()
+    }
+
     /// The credentials that are the same for all callers, to keep out of records.
     pub fn secret_values(&self) -> impl Iterator<Item = &str> {
         self.secret_values.iter().map(String::as_str)

@@ -23,7 +23,7 @@ const LAST_WORDS: usize = 4096;
 pub struct Launcher {
     /// Pawlgate's own binary.
     pub binary: PathBuf,
-    /// The node's data and secrets.
+    /// The node's data, secrets, key and policy file.
     pub private: Vec<PathBuf>,
 }
 
@@ -54,7 +54,7 @@ impl Launcher {
         let program = which::which_in(name, path, &cwd).map_err(|_| format!("there is no program `{name}`"))?;
         let mut start = tokio::process::Command::new(if command.sandbox.is_some() { &self.binary } else { &program });
         if let Some(written) = &command.sandbox {
-            let confinement = sandbox::grants::of(written, &program, arguments, &cwd, &self.private);
+            let confinement = sandbox::grants::of(written, &program, arguments, &cwd, &self.private)?;
             start
                 .args([sandbox::SUBCOMMAND, &serde_json::to_string(&confinement).map_err(|error| error.to_string())?])
                 .arg(&program);

@@ -1,6 +1,7 @@
 //! Tools that are one HTTP request.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use encoding_rs::Encoding;
 use engine::{Failure, Reach, Target};
 use http::{HeaderMap, HeaderValue, Method, header};
 use serde_json::{Value, json};
@@ -35,9 +36,11 @@ impl Api {
             .parse()
             .map_err(|_| rejected("the request's URL is too long"))?;
         let mut headers = HeaderMap::clone(&*credentials.headers(target.caller).map_err(rejected)?);
-        headers.insert(header::ACCEPT, HeaderValue::from_static("application/json, */*;q=0.5"));
+        headers.entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json, */*;q=0.5"));
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("pawlgate"));
-        headers.extend(body.as_ref().map(|_| (header::CONTENT_TYPE, HeaderValue::from_static("application/json"))));
+        if body.is_some() {
+            headers.entry(header::CONTENT_TYPE).or_insert(HeaderValue::from_static("application/json"));
+        }
         wire::set_call_headers(&mut headers, target);
         let (head, body) = self
             .0
@@ -46,7 +49,12 @@ impl Api {
             .into_parts();
         let failed = |reach| Err(Failure { reach, detail: format!("HTTP {}", head.status) });
         let kind = head.headers.get(header::CONTENT_TYPE).and_then(|kind| kind.to_str().ok()).unwrap_or_default();
-        let block = match (head.status.as_u16(), body.whole().await?) {
+        let charset = kind.split(';').find_map(|part| {
+            Encoding::for_label(part.trim().to_lowercase().strip_prefix("charset=")?.trim_matches('"').as_bytes())
+        });
+        let body = body.whole().await?;
+        let decode = |body| charset.unwrap_or(encoding_rs::UTF_8).decode(body);
+        let block = match (head.status.as_u16(), &*body) {
             (502 | 504, _) => return failed(Reach::Unknown),
             (500.., _) => return failed(Reach::Faulted),
             (429, _) => return failed(Reach::Busy),
@@ -58,9 +66,14 @@ impl Api {
             (..300, body) if kind.starts_with("image/") => {
                 json!({"type": "image", "mimeType": kind, "data": STANDARD.encode(body)})
             }
-            (..300, body) if !body.is_empty() => json!({"type": "text", "text": String::from_utf8_lossy(&body)}),
+            (..300, body) if !body.is_empty() => match decode(body) {
+                (text, _, false) => json!({"type": "text", "text": text}),
+                _ => {
+                    json!({"type": "resource", "resource": {"uri": "pawlgate:result", "mimeType": kind, "blob": STANDARD.encode(body)}})
+                }
+            },
             (_, body) => {
-                json!({"type": "text", "text": format!("HTTP {}\n{}", head.status, String::from_utf8_lossy(&body)).trim_end()})
+                json!({"type": "text", "text": format!("HTTP {}\n{}", head.status, decode(body).0).trim_end()})
             }
         };
         Ok(json!({"content": [block], "isError": !head.status.is_success()}))

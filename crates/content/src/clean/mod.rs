@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use base64::{Engine, engine::general_purpose::STANDARD};
 
 use crate::{
-    Redactor, Screen,
+    Masker, Redactor, Screen,
     json::{self, Object, Scalar},
     tokens,
 };
@@ -33,6 +33,8 @@ pub enum Form {
 /// The default changes nothing.
 #[derive(Clone, Copy, Default)]
 pub struct Cleaner<'a> {
+    /// Knows the credentials that upstreams are given, in case one repeats them.
+    pub credentials: Option<&'a Masker>,
     pub screen: Option<&'a Screen>,
     /// A passage that screening finds stays, between marks.
     pub only_marks: bool,
@@ -73,8 +75,9 @@ impl Cleaner<'_> {
     /// `None` if nothing has changed.
     pub fn clean(&self, payload: &str, form: Form, findings: &mut Findings) -> Option<String> {
         let is_json = form != Form::Raw || json::is_structure(payload);
-        let mut text = Cow::Borrowed(payload);
+        let mut text = self.without_credentials(payload, is_json, findings).map_or(payload.into(), Cow::Owned);
         if self.screen.is_some() || self.redactor.is_some() {
+            let payload = &*text;
             let cleaned = match form {
                 Form::Result => json::walk(payload, |scalar| self.in_result(&scalar, findings)),
                 // Its code is the protocol's.

@@ -9,9 +9,27 @@ use crate::{
 };
 
 const MAX_PASSAGES: usize = 5;
+/// A shorter credential could be an ordinary word of a result.
+const SHORTEST_CREDENTIAL: usize = 8;
 const MAX_PASSAGE: usize = 2000;
 
 impl Cleaner<'_> {
+    pub(super) fn without_credentials(&self, payload: &str, is_json: bool, findings: &mut Findings) -> Option<String> {
+        let masker = self.credentials.filter(|masker| masker.known(payload).next().is_some())?;
+        let mut redact = |text: &str| {
+            let spans = Vec::from_iter(
+                masker.known(text).filter(|span| span.len() >= SHORTEST_CREDENTIAL).map(|span| (span, ())),
+            );
+            (!spans.is_empty()).then(|| splice(text, spans, |_, ()| mask("credential", findings)))
+        };
+        if !is_json {
+            return redact(payload);
+        }
+        json::walk(payload, |scalar| {
+            redact(&Some(scalar).filter(|it| it.is_string() && !it.is_key)?.text()).map(|text| json::quote(&text))
+        })
+    }
+
     /// A text that is JSON stays JSON. `None` if nothing has changed.
     pub(super) fn text(&self, text: &str, findings: &mut Findings) -> Option<String> {
         let sketch = Sketch::of(text);

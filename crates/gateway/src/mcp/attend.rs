@@ -80,6 +80,22 @@ impl<'a> Attending<'a> {
         self.context.outlet.push(self.context, message.as_bytes());
     }
 
+    /// Only progress says which call it belongs to. Anything else may come of another tool of the same server.
+    fn clean(&self, json: &str, is_its_own: bool) -> Option<String> {
+        let (crate::Live { revision, upstreams, .. }, upstream) = (&*self.context.live, self.entry?.upstream.as_ref()?);
+        let others = revision
+            .policy
+            .tools()
+            .iter()
+            .take_while(|_| !is_its_own)
+            .filter(|tool| tool.upstream.as_ref() == Some(upstream));
+        revision.clean_aside(
+            self.entry.into_iter().chain(others),
+            &upstreams.own_secrets(upstream, &self.context.caller),
+            json,
+        )
+    }
+
     /// JSON text.
     fn token(&self, about: About) -> String {
         json::quote(&self.context.live.revision.keys.seal(&Question { about, of: self.context.who() }))
@@ -146,13 +162,17 @@ impl Relay for Attending<'_> {
             _ => false,
         };
         if is_wanted && parsed.get("id").is_none() {
-            self.push(self.context.live.revision.clean_aside(self.entry, text).as_deref().unwrap_or(text));
+            self.push(
+                self.clean(text, parsed.string("method").is_some_and(|it| it == "notifications/progress"))
+                    .as_deref()
+                    .unwrap_or(text),
+            );
         }
     }
 
     fn ask<'a>(&'a self, method: &'a str, params: &'a str) -> BoxFuture<'a, Option<Result<String, String>>> {
         Box::pin(async move {
-            let (context, cleaned) = (self.context, self.context.live.revision.clean_aside(self.entry, params));
+            let (context, cleaned) = (self.context, self.clean(params, false));
             let params = cleaned.as_deref().unwrap_or(params);
             if self.request.is_modern {
                 let _turn = self.asking.lock().await;

@@ -172,7 +172,10 @@ impl Listener<'_> {
             }
             ("notifications/message" | "notifications/elicitation/complete", None) if uses(Kind::Tool) => {
                 session::level(self.context).is_none_or(|level| session::reaches(&message, level)).then_some(())?;
-                self.tell(&method, live.revision.clean_aside(None, params).as_deref().unwrap_or(params));
+                let tools =
+                    live.revision.policy.tools().iter().filter(|tool| tool.upstream.as_deref() == Some(upstream));
+                let own = live.upstreams.own_secrets(upstream, &self.context.caller);
+                self.tell(&method, live.revision.clean_aside(tools, &own, params).as_deref().unwrap_or(params));
             }
             _ => CHANGES
                 .into_iter()

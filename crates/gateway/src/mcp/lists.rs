@@ -94,6 +94,7 @@ async fn offered(
             )
         })
         .ok()?;
+    let own = live.upstreams.own_secrets(&upstream.name, &context.caller);
     let show = |item: &RawValue| {
         let mut item = Object::parse(item.get()).ok()?;
         let name = [prefix, &item.string(key)?].concat();
@@ -101,7 +102,7 @@ async fn offered(
         if !prefix.is_empty() {
             item.set(key, json::quote(&name));
         }
-        Some(live.revision.clean_aside(Some(entry), &item.text()).unwrap_or_else(|| item.text().into_owned()))
+        Some(live.revision.clean_aside([entry], &own, &item.text()).unwrap_or_else(|| item.text().into_owned()))
     };
     Some(serde_json::from_str::<Vec<&RawValue>>(&listed).ok()?.into_iter().filter_map(show).collect())
 }

@@ -19,6 +19,7 @@ use sources::{Draft, Server};
 use upstream::{
     Outbound, Secrets, Upstreams,
     mcp::{Abilities, List},
+    sandbox::held,
 };
 
 use crate::{data, output::Output, policy_file};
@@ -68,6 +69,31 @@ struct Found {
     schemes: BTreeSet<String>,
 }
 
+impl Found {
+    fn entries(&self, prefix: &str) -> Vec<(String, bool)> {
+        let usable =
+            self.tools.iter().filter(|tool| !self.draft.disabled.contains(&tool.name) && !tools::needs_task(tool));
+        usable.map(|tool| tools::entry(tool, &self.draft.name, prefix)).collect()
+    }
+
+    /// Lets it write nowhere that `private` lies, and says what its grants put at risk.
+    fn keep_from(&mut self, private: &[PathBuf], sources: &[String]) {
+        let (writes, Draft { name, folders, .. }) =
+            (self.entries("").iter().any(|(_, writes)| *writes), &mut self.draft);
+        let sources = Vec::from_iter(sources.iter().map(PathBuf::from).filter(|source| source.is_file()));
+        for source in folders.iter().filter_map(|folder| held(folder, &sources)) {
+            eprintln!(
+                "warning: `{name}` can read {}; take the credentials out of that once your client uses Pawlgate",
+                source.display()
+            );
+        }
+        folders.retain(|folder| {
+            let own = held(folder, private).filter(|_| writes);
+            own.inspect(|own| eprintln!("warning: `{name}` may only read {}, since {} lies there; for it to write, run `init` and `run` in another folder", folder.display(), own.display())).is_none()
+        });
+    }
+}
+
 pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     ensure!(
         args.force || !args.output.exists(),
@@ -79,20 +105,18 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     let (root, secrets) = (folder.root()?, folder.part(data::SECRETS)?);
     let keys = Arc::new(root.keyring(policy::DEFAULT_NAME, &KeyVersions::default())?);
     let roots = crate::tls::Roots::read(args.tls_ca.as_deref())?.0;
+    let private = [args.data.clone(), args.output.clone()];
     let outbound = Outbound::new(
         Secrets::new(Some(secrets.clone())),
-        Some(crate::server::launcher(&args.data, None)?),
+        Some(crate::server::launcher(private.clone())?),
         64 << 20,
         roots,
     )?;
     let visit = async |(name, server): (String, Server)| {
         eprintln!("Asking `{name}` what it offers…");
         let visited = async {
-            tokio::time::timeout(
-                PATIENCE,
-                visit(server.draft(name.clone())?, args.no_sandbox, &secrets, &keys, &outbound),
-            )
-            .await?
+            tokio::time::timeout(PATIENCE, visit(server.draft(name.clone())?, &args, &secrets, &keys, &outbound))
+                .await?
         };
         visited
             .await
@@ -107,6 +131,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     }
     ensure!(!found.is_empty(), "no server could be used, so no policy is written");
 
+    found.iter_mut().filter(|_| !args.no_sandbox).for_each(|it| it.keep_from(&private, &args.sources));
     let text = write(&mut found, args.observe);
     let catalog = found.into_iter().map(|it| (it.draft.name, Arc::new(it.tools))).collect();
     let (file, policy) = (args.output.display().to_string(), Policy::compile(&text, Some(&catalog)));
@@ -182,7 +207,7 @@ fn servers(args: &Args) -> Result<Vec<(String, Server)>> {
 /// Reaches it just as `run` will, so what works here works there.
 async fn visit(
     mut draft: Draft,
-    is_unconfined: bool,
+    args: &Args,
     secrets: &Path,
     keys: &Arc<Keyring>,
     outbound: &Outbound,
@@ -190,8 +215,16 @@ async fn visit(
     draft
         .keys
         .entry("sandbox")
-        .and_modify(|sandbox| *sandbox = if is_unconfined { "none".into() } else { sandbox.take() });
-    draft.secrets.iter().try_for_each(|(name, value)| data::write_private(&secrets.join(name), value))?;
+        .and_modify(|sandbox| *sandbox = if args.no_sandbox { "none".into() } else { sandbox.take() });
+    for (name, value) in &draft.secrets {
+        let is_free =
+            std::fs::read_to_string(secrets.join(name)).ok().is_none_or(|held| held.trim_end() == value.trim_end());
+        ensure!(
+            is_free || args.force,
+            "the secret `{name}` has another value already; give --force to replace it, or another --data"
+        );
+        data::write_private(&secrets.join(name), value)?;
+    }
     let policy = Policy::compile(&format!("upstreams:\n{}tools: {{}}\nrules: []", draft.yaml()), None);
     let policy =
         policy.map_err(|faults| anyhow!(Vec::from_iter(faults.0.into_iter().map(|fault| fault.message)).join("; ")))?;
@@ -222,14 +255,15 @@ async fn visit(
 fn write(found: &mut [Found], observes: bool) -> String {
     let (mut tools, mut prompts, mut resources, mut taken, mut writes) =
         (String::new(), String::new(), String::new(), BTreeSet::new(), false);
-    for Found { draft, tools: listing, has_prompts, schemes } in found.iter_mut() {
+    for it in found.iter_mut() {
+        let Found { draft, tools: listing, has_prompts, .. } = it;
         let names =
             Vec::from_iter(listing.iter().map(|tool| tool.name.clone()).chain(has_prompts.then(|| "prompts".into())));
         let prefix =
             if names.iter().any(|name| taken.contains(name)) { format!("{}_", draft.name) } else { String::new() };
         taken.extend(names.iter().map(|name| format!("{prefix}{name}")));
         draft.keys.extend((!prefix.is_empty()).then(|| ("prefix", json!(prefix))));
-        let entries = Vec::from_iter(listing.iter().map(|tool| tools::entry(tool, &draft.name, &prefix)));
+        let (entries, Found { draft, has_prompts, schemes, .. }) = (it.entries(&prefix), it);
         if entries.iter().any(|(_, writes)| *writes) {
             writes = true;
             let write = draft.keys.get_mut("sandbox").and_then(|sandbox| sandbox.get_mut("write")?.as_array_mut());

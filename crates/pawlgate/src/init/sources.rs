@@ -41,6 +41,10 @@ pub(super) struct Server {
     env: IndexMap<String, Value>,
     cwd: Option<PathBuf>,
     disabled: bool,
+    #[serde(rename = "disabledTools", alias = "excludeTools")]
+    disabled_tools: Vec<String>,
+    #[serde(rename = "envFile")]
+    env_file: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -54,7 +58,8 @@ pub(super) struct Draft {
     pub(super) name: String,
     pub(super) keys: IndexMap<&'static str, Value>,
     pub(super) secrets: BTreeMap<String, String>,
-    /// The folders that its arguments name, which a server that writes needs to write.
+    pub(super) disabled: Vec<String>,
+    /// The folders that its arguments name, and the files that its options do, which a server that writes needs to write.
     pub(super) folders: Vec<PathBuf>,
 }
 
@@ -93,11 +98,20 @@ impl Server {
     }
 
     pub(super) fn draft(self, name: String) -> Result<Draft> {
-        let mut draft = Draft { name, keys: IndexMap::new(), secrets: BTreeMap::new(), folders: Vec::new() };
+        let mut draft = Draft {
+            name,
+            keys: IndexMap::new(),
+            secrets: BTreeMap::new(),
+            folders: Vec::new(),
+            disabled: self.disabled_tools.clone(),
+        };
         match (&self.url, &self.command) {
             _ if self.kind.as_deref() == Some("sse") => {
                 bail!("it speaks the old HTTP+SSE transport; give the URL of its Streamable HTTP endpoint")
             }
+            _ if let Some(file) = &self.env_file => bail!(
+                "it has an `envFile`; put the variables of {file} under `env`, as `${{NAME}}` if they are set here"
+            ),
             (Some(url), _) => {
                 let url = draft.text("url", url, url.contains(['?', '@']))?;
                 let headers =
@@ -126,7 +140,11 @@ impl Server {
                 .clone()
                 .unwrap_or_default()
                 .join(word.split_once('=').map_or(word.as_str(), |(_, value)| value));
-            draft.folders.extend(path.canonicalize().ok().filter(|path| path.is_dir() && !word.is_empty()));
+            let is_option = word.starts_with("--")
+                || index.checked_sub(1).and_then(|last| self.args.get(last)).is_some_and(|last| last.starts_with("--"));
+            draft
+                .folders
+                .extend(path.canonicalize().ok().filter(|path| (path.is_dir() || is_option) && !word.is_empty()));
         }
         let mut env = Map::new();
         let (mut read, mut write) = (draft.folders.clone(), Vec::new());
@@ -158,11 +176,37 @@ impl Server {
         for (name, value) in &self.env {
             let value = value.as_str().map_or_else(|| value.to_string(), String::from);
             let is_secret = content::is_secret_name(name)
-                || name.split('_').any(|word| ["KEY", "TOKEN", "SECRET", "PAT", "PASS", "AUTH"].contains(&word));
+                || name
+                    .to_uppercase()
+                    .split(['_', '-'])
+                    .any(|word| ["KEY", "TOKEN", "SECRET", "PAT", "PASS", "AUTH"].contains(&word));
             env.insert(name.clone(), draft.text(name, &value, is_secret)?);
         }
-        // A server that is given a credential has somewhere to use it.
-        let network = self.is_runner() || !draft.secrets.is_empty();
+        // Without its user's home, Git would not know whose commits it makes.
+        for (key, ending) in [("user.name", "NAME"), ("user.email", "EMAIL")]
+            .into_iter()
+            .filter(|_| read.iter().any(|folder| folder.join(".git").exists()))
+        {
+            let value = Command::new("git")
+                .args(["config", "--global", key])
+                .output()
+                .map(|output| String::from_utf8_lossy(&output.stdout).trim().to_owned());
+            for (value, who) in value
+                .iter()
+                .filter(|value| !value.is_empty())
+                .flat_map(|value| [(value, "AUTHOR"), (value, "COMMITTER")])
+            {
+                env.entry(format!("GIT_{who}_{ending}")).or_insert(json!(value));
+            }
+        }
+        // A server that is given a credential or a URL has somewhere to go.
+        let has_url = self
+            .args
+            .iter()
+            .map(String::as_str)
+            .chain(self.env.values().filter_map(Value::as_str))
+            .any(|word| word.contains("://"));
+        let network = self.is_runner() || has_url || !draft.secrets.is_empty();
         draft.keys.insert("command", words.into());
         draft.keys.extend(
             (!env.is_empty())

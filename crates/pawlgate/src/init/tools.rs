@@ -91,3 +91,9 @@ fn words(name: &str) -> Vec<String> {
         .map(String::from)
         .collect()
 }
+
+/// Tasks are not served, so such a tool could never be called.
+pub(super) fn needs_task(definition: &Definition) -> bool {
+    serde_json::from_str::<Value>(&definition.json)
+        .is_ok_and(|json| json.pointer("/execution/taskSupport").is_some_and(|it| it == "required"))
+}

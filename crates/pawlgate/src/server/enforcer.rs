@@ -1,9 +1,4 @@
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use enforcer::Enforcer;
@@ -84,6 +79,7 @@ pub(super) struct Membership {
     pub(super) control: Vec<Channel>,
     pub(super) join_token: String,
     pub(super) allows_commands: bool,
+    pub(super) policy_file: Option<PathBuf>,
 }
 
 pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
@@ -99,6 +95,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         control: args.control.iter().map(|url| Ok(roots.endpoint(url)?.connect_lazy())).collect::<Result<_>>()?,
         join_token: args.join_token,
         allows_commands: args.allow_commands,
+        policy_file: None,
     };
     let mut node = Node::start(membership, args.doors, &args.shared, &folder, port).await?;
     output.print(&json!({"enforcer": url}), format!("enforcer: {url}"))?;
@@ -126,7 +123,8 @@ impl Node {
         folder: &data::Folder,
         port: Port,
     ) -> Result<Self> {
-        let Membership { name, control, join_token, allows_commands } = membership;
+        let Membership { name, control, join_token, allows_commands, policy_file } = membership;
+        let private = [Some(folder.path.clone()), doors.secrets.clone(), shared.tls.tls_key.clone(), policy_file];
         if let Some(secrets) = &doors.secrets {
             anyhow::ensure!(secrets.is_dir(), "--secrets: {} is not a folder", secrets.display());
         }
@@ -136,7 +134,7 @@ impl Node {
             control,
             join_token,
             data: folder.part("enforcer")?,
-            launcher: allows_commands.then(|| launcher(&folder.path, doors.secrets.as_deref())).transpose()?,
+            launcher: allows_commands.then(|| launcher(private.into_iter().flatten())).transpose()?,
             exposure: enforcer::Exposure {
                 url: doors.mcp_url,
                 hosts: (!doors.allowed_host.is_empty() || doors.listen.ip().is_loopback() && !shared.tls.mesh)
@@ -174,11 +172,11 @@ impl Node {
     }
 }
 
-pub(crate) fn launcher(data: &Path, secrets: Option<&Path>) -> Result<upstream::Launcher> {
+pub(crate) fn launcher(private: impl IntoIterator<Item = PathBuf>) -> Result<upstream::Launcher> {
     // It holds even when an upgrade has replaced the file.
     let binary = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
     Ok(upstream::Launcher {
         binary,
-        private: [data, data::DEFAULT.as_ref()].into_iter().chain(secrets).map(Into::into).collect(),
+        private: private.into_iter().chain(Some(PathBuf::from(data::DEFAULT)).filter(|usual| usual.exists())).collect(),
     })
 }

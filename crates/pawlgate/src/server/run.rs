@@ -79,10 +79,12 @@ impl Stack {
         let control = control_node::Node::start(parts, args.plane, &args.shared, operators).await?;
         folder.save_admin(&admin)?;
 
-        let watcher = Watcher::start(control.control.clone(), args.file, limit, args.doors.secrets.clone()).await?;
+        let watcher =
+            Watcher::start(control.control.clone(), args.file.clone(), limit, args.doors.secrets.clone()).await?;
         let membership = Membership {
             name: "run".into(),
             allows_commands: true,
+            policy_file: Some(args.file),
             control: vec![control.channel()],
             // It never leaves this process. Being the same at every start, it keeps the node its id.
             join_token: control::join_token(&folder.root()?, control::OWN_JOIN_TOKEN, &watcher.policy, u64::MAX),

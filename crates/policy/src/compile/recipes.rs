@@ -18,7 +18,10 @@ const METHODS: [&str; 6] = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD"];
 /// Comments, quoted text and casts, in which nothing is a placeholder; then a placeholder, and what must not be there.
 static TOKENS: LazyLock<Option<Regex>> = LazyLock::new(|| {
     let skipped = r#"--[^\n]*|/\*(?s:.)*?\*/|\b[eE]'(?:[^'\\]|\\(?s:.)|'')*'|'[^']*'|"[^"]*"|\$\$(?s:.)*?\$\$|::"#;
-    Regex::new(&format!(r"{skipped}|:([A-Za-z_]\w*(?:\.\w+)+)|(;|\$\d+)")).ok()
+    Regex::new(&format!(
+        r"{skipped}|:([A-Za-z_]\w*(?:\.\w+)+)|(;|\$\d+)|((?i)\bas\s*\(\s*(?:insert|update|delete|merge)\b)"
+    ))
+    .ok()
 });
 
 pub(super) fn compile(
@@ -108,6 +111,16 @@ fn split(sql: &str) -> Result<(Vec<String>, Vec<Template>), String> {
             return Err(format!(
                 "`sql` is one statement, with values written as `:args.name` or `:caller.name`; it cannot have `{}`",
                 stray.as_str()
+            ));
+        } else if token.get(3).is_some() {
+            return Err("a `with` cannot hold a statement that writes; put it in a function, and call that".into());
+        } else if let Some(text) = token
+            .get(0)
+            .map(|text| text.as_str())
+            .filter(|text| text.ends_with('\'') && (text.contains(":args.") || text.contains(":caller.")))
+        {
+            return Err(format!(
+                "nothing is bound within quotes, as in {text:.100}; join the parts, such as `'%' || :args.name || '%'`"
             ));
         } else if let Some(path) = token.get(1) {
             values.push(Template::parse(&format!("{{{}}}", path.as_str()))?);

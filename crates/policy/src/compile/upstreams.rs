@@ -10,16 +10,8 @@ use crate::{
 };
 
 /// Headers that the transport depends on.
-const RESERVED: [&str; 8] = [
-    "accept",
-    "accept-encoding",
-    "connection",
-    "content-length",
-    "content-type",
-    "idempotency-key",
-    "pawlgate-caller",
-    "transfer-encoding",
-];
+const RESERVED: [&str; 6] =
+    ["accept-encoding", "connection", "content-length", "idempotency-key", "pawlgate-caller", "transfer-encoding"];
 
 pub(super) fn compile(written: &Named<document::Upstream>, faults: &mut Diagnostics) -> Vec<Upstream> {
     written.iter().filter_map(|(name, upstream)| compile_one(name, upstream, faults)).collect()
@@ -59,7 +51,9 @@ fn compile_one(name: &At<String>, written: &document::Upstream, faults: &mut Dia
     written.prefix.get().into_iter().for_each(|prefix| super::check_name(prefix, "prefix", faults));
     let headers = written.headers.get().into_iter().flat_map(|headers| headers.iter());
     let headers = headers.filter_map(|(name, value)| {
-        faults.ok(name.place, header_name(name)).zip(faults.ok(value.place, header_value(value)))
+        faults
+            .ok(name.place, header_name(name, written.http.get().is_some()))
+            .zip(faults.ok(value.place, header_value(value)))
     });
     Some(Upstream {
         name: name.value.clone(),
@@ -135,9 +129,13 @@ pub(super) fn url(text: &str) -> Result<SecretText, String> {
     }
 }
 
-fn header_name(name: &str) -> Result<HeaderName, String> {
+fn header_name(name: &str, has_own_types: bool) -> Result<HeaderName, String> {
     match HeaderName::try_from(name) {
-        Ok(own) if RESERVED.contains(&own.as_str()) || own.as_str().starts_with("mcp-") => {
+        Ok(own)
+            if RESERVED.contains(&own.as_str())
+                || own.as_str().starts_with("mcp-")
+                || !has_own_types && (own == "accept" || own == "content-type") =>
+        {
             Err(format!("Pawlgate sets `{name}` itself"))
         }
         Ok(name) => Ok(name),

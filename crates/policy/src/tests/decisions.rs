@@ -189,3 +189,13 @@ fn no_other_spelling_of_a_value_slips_past_a_deny() {
         assert_eq!(decide(policy, &caller(json!({})), "t", &json!({"id": id})), expected, "{id}");
     }
 }
+
+#[test]
+fn a_respelt_uri_does_not_get_round_its_own_entry() {
+    let source = "upstreams: {w: {mcp: 'http://w'}}\ntools: {}\nrules: []\nresources: {'w://pub/*': {upstream: w}, 'w://pub/secret': {upstream: w}}";
+    let policy = crate::Policy::compile(source, None).unwrap();
+    for uri in ["%73ecret", "secret#x", "secret?", "/secret", "secret/", "SECRET", "a/../secret"] {
+        assert!(policy.resource(&format!("w://pub/{uri}")).is_none(), "{uri}");
+    }
+    assert!(["w://pub/a%20b?c", "w://pub/", "w://pub/secret"].iter().all(|uri| policy.resource(uri).is_some()));
+}

@@ -76,11 +76,7 @@ impl Dispatch for Forward<'_> {
     }
 
     fn secrets(&self, upstream: &str, caller: &Caller) -> Vec<String> {
-        self.upstreams
-            .services
-            .get(upstream)
-            .map(|(credentials, _)| credentials.own_secrets(caller))
-            .unwrap_or_default()
+        self.upstreams.own_secrets(upstream, caller)
     }
 
     fn keep(reply: &Reply) -> KeptResult {

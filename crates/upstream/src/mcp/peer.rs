@@ -35,8 +35,8 @@ const INITIALIZE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A command that has failed to start is not tried again sooner.
 const BACK_OFF: Duration = Duration::from_secs(2);
 
-/// The tenant, the user, and what their client can be asked for.
-type Key = (String, String, Abilities);
+/// The tenant, the user, the agent, and what their client can be asked for.
+type Key = (String, String, String, Abilities);
 type Opening = Shared<BoxFuture<'static, Result<Arc<Session>, Failure>>>;
 
 #[derive(Clone, Default)]
@@ -63,11 +63,15 @@ impl Peer {
     pub(super) fn new(credentials: &Credentials, outbound: &Outbound) -> Result<Self, String> {
         let (channel, max_sessions, idle) = match &credentials.written.endpoint {
             Endpoint::Command(command) => {
-                outbound
+                let launcher = outbound
                     .launcher
                     .as_ref()
                     .ok_or("it has a `command`, and this enforcer was started without --allow-commands")?;
-                command.sandbox.as_ref().map(|_| sandbox::check()).transpose()?;
+                command
+                    .sandbox
+                    .as_ref()
+                    .map(|written| sandbox::check().and(sandbox::grants::check(written, &launcher.private)))
+                    .transpose()?;
                 (None, command.max_processes, command.idle)
             }
             _ => (
@@ -160,8 +164,10 @@ impl Peer {
         credentials: &Arc<Credentials>,
     ) -> Result<Arc<Session>, Failure> {
         let opening = {
-            let (key, mut sessions) =
-                ((caller.tenant.clone(), caller.user.clone(), asker.abilities), self.sessions.lock());
+            let (key, mut sessions) = (
+                (caller.tenant.clone(), caller.user.clone(), caller.agent.clone(), asker.abilities),
+                self.sessions.lock(),
+            );
             match sessions.get_mut(&key).filter(|(opening, used)| {
                 !is_spent(opening, *used, if self.channel.is_some() { Duration::ZERO } else { BACK_OFF })
             }) {

@@ -17,15 +17,16 @@ const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /dev/zero /d
     /etc/ssl/certs /etc/ssl/openssl.cnf /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates /etc/fonts \
     /proc/cpuinfo /proc/meminfo /proc/stat /proc/version /proc/filesystems /proc/sys/vm /sys/devices/system/cpu /sys/fs/cgroup /sys/kernel/mm";
 
-/// `private` stays out of any folder that is granted, unless a grant lies within it.
+/// `private` stays out of any folder that is granted for reading, unless a grant lies within it.
 pub(crate) fn of(
     written: &Sandbox,
     program: &Path,
     arguments: &[String],
     cwd: &Path,
     private: &[PathBuf],
-) -> Confinement {
+) -> Result<Confinement, String> {
     let private = Vec::from_iter(private.iter().filter_map(|path| path.canonicalize().ok()));
+    check(written, &private)?;
     written.write.iter().for_each(|folder| _ = fs::create_dir_all(folder));
     // A script is named as an argument.
     let scripts =
@@ -40,8 +41,28 @@ pub(crate) fn of(
     };
     let Confinement { grants, list } = &mut confinement;
     needed.chain(written.read.iter().cloned()).for_each(|path| grant(&path, &private, &mut grants.read, list));
-    written.write.iter().for_each(|path| grant(path, &private, &mut grants.write, list));
-    confinement
+    grants.write.extend(written.write.iter().filter_map(|path| path.canonicalize().ok()));
+    Ok(confinement)
+}
+
+/// A folder that was granted piece by piece would take no new file, and leave a command's work half done.
+pub(crate) fn check(written: &Sandbox, private: &[PathBuf]) -> Result<(), String> {
+    written.write.iter().try_for_each(|folder| match held(folder, private) {
+        Some(held) => Err(format!(
+            "`write` grants {}, which holds the enforcer's {}; keep that elsewhere, or grant less",
+            folder.display(),
+            held.display()
+        )),
+        None => Ok(()),
+    })
+}
+
+/// The first of `paths` that is `folder` or lies within it. They need not exist yet.
+pub fn held<'a>(folder: &Path, paths: &'a [PathBuf]) -> Option<&'a PathBuf> {
+    let folder = folder.canonicalize().ok()?;
+    paths.iter().find(|path| {
+        path.canonicalize().or_else(|_| std::path::absolute(path)).is_ok_and(|path| path.starts_with(&folder))
+    })
 }
 
 /// A rule covers all beneath it, so a folder that holds something private is granted piece by piece.

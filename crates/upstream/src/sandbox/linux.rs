@@ -91,6 +91,14 @@ fn calls(Confinement { grants, .. }: &Confinement) -> Result<(), Box<dyn Error>>
     };
     let other = SeccompRule::new(vec![is_not(libc::AF_INET)?, is_not(libc::AF_INET6)?, is_not(libc::AF_NETLINK)?])?;
     rules.insert(libc::SYS_socket, if grants.network { vec![other] } else { Vec::new() });
+    // One of a pair of datagram sockets can send to any address. `SOCK_RAW` makes such a pair too.
+    let is_datagram = SeccompCondition::new(
+        1,
+        SeccompCmpArgLen::Dword,
+        SeccompCmpOp::MaskedEq(0xe),
+        libc::SOCK_DGRAM.unsigned_abs().into(),
+    )?;
+    rules.insert(libc::SYS_socketpair, vec![SeccompRule::new(vec![is_datagram])?]);
     let filter = SeccompFilter::new(
         rules,
         SeccompAction::Allow,

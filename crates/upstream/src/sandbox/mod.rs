@@ -7,6 +7,7 @@ mod linux;
 
 use std::{ffi::OsString, os::unix::process::CommandExt, path::PathBuf, process::Command};
 
+pub use grants::held;
 #[cfg(target_os = "linux")]
 use linux::confine;
 use policy::Sandbox;

@@ -9,7 +9,6 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use api::{Decision, Milestone, Outcome, Record, record::Event};
-use comfy_table::{Table, presets};
 use prost::Message;
 use testbed::{Cluster, Feeder, Pawlgate, Postgres, Redis, free_port, id_at};
 
@@ -87,11 +86,7 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
         row(&format!("`replay` of {what}, peak MB"), megabytes);
     }
 
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(["Measure", "Figure"]);
-    table.add_rows(rows.iter().map(|(what, figure)| [what.clone(), format!("{figure:.0}")]));
-    println!("{}", if json { serde_json::Value::from_iter(rows).to_string() } else { table.to_string() });
-    Ok(())
+    crate::report::print_figures(&rows, json)
 }
 
 fn conversation(call: u64) -> String {

@@ -9,6 +9,7 @@ mod http;
 mod mock;
 mod nginx;
 mod report;
+mod streams;
 mod surge;
 mod usage;
 mod workload;
@@ -42,6 +43,8 @@ enum Scenario {
     Audit(audit::Args),
     /// Measure how fast results are screened and redacted
     Cleaning(cleaning::Args),
+    /// Measure what the model route adds before the first token, and what a long stream costs
+    Streams(streams::Args),
     /// Grow the number of clients of a slow tool that has few slots
     Surge(surge::Args),
 }
@@ -55,6 +58,7 @@ async fn main() -> Result<()> {
             None => calls::measure(calls, &binary, json).await,
             Some(Scenario::Audit(args)) => audit::measure(args, &binary, json).await,
             Some(Scenario::Cleaning(args)) => cleaning::measure(args, json),
+            Some(Scenario::Streams(args)) => streams::measure(args, &binary, json).await,
             Some(Scenario::Surge(args)) => surge::measure(args, &binary, json).await,
             Some(Scenario::Control(args)) => control::measure(args, &binary, json).await,
         }

@@ -110,6 +110,17 @@ pub(crate) fn print(mut rows: Vec<Row>, json: bool) -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn print_figures(rows: &[(String, f64)], json: bool) -> Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::ASCII_MARKDOWN).set_header(["Measure", "Figure"]);
+    table.add_rows(rows.iter().map(|(what, figure)| [what.clone(), format!("{figure:.0}")]));
+    println!(
+        "{}",
+        if json { serde_json::Value::from_iter(rows.iter().cloned()).to_string() } else { table.to_string() }
+    );
+    Ok(())
+}
+
 /// By nearest rank. Zero if there are no times.
 pub(crate) fn percentile(times: &mut [Duration], percent: usize) -> Duration {
     times.sort_unstable();

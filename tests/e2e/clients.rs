@@ -7,12 +7,6 @@ use testbed::{Process, free_port};
 
 use crate::support::*;
 
-fn python(script: &str) -> Command {
-    let mut command = Command::new(in_repository("target/clients/python/bin/python"));
-    command.arg("-B").arg(in_repository(&format!("tests/clients/{script}")));
-    command
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn official_clients_list_call_and_show_a_refusal() {
     let (pawlgate, port, legacy) =

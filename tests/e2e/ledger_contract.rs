@@ -252,7 +252,7 @@ async fn a_stop_lasts_until_it_is_resumed(rig: &Rig) {
     let call = async || rig.one(key, Op::Turn(Turn { idle_ms: Some(HOUR), ..turn("a", "") })).await;
     assert_eq!([refuse().await, refuse().await], [Standing::Live as u64, Standing::JustStopped as u64]);
     let stopped_at = rig.pass(0);
-    rig.one(roster, Op::Enrol { member: "它".into() }).await.unwrap();
+    rig.one(roster, Op::Enrol { member: "它".into(), keep_ms: KEEP_MS }).await.unwrap();
     rig.pass(DAY - 1);
     assert_eq!((call().await, refuse().await), (Err(Reason::Stopped), Standing::Stopped as u64));
     rig.pass(DAY - 1);
@@ -261,7 +261,7 @@ async fn a_stop_lasts_until_it_is_resumed(rig: &Rig) {
     assert_eq!(rig.one(key, Op::Resume { since_ms: stopped_at + 1 }).await, Ok(0));
     assert_eq!(rig.one(key, Op::Resume { since_ms: stopped_at }).await, Ok(1));
     assert_eq!((call().await, refuse().await), (Ok(0), Standing::Live as u64));
-    rig.one(roster, Op::Enrol { member: "later".into() }).await.unwrap();
+    rig.one(roster, Op::Enrol { member: "later".into(), keep_ms: KEEP_MS }).await.unwrap();
     assert_eq!(rig.ledger.roster(&roster, 0).await.unwrap(), ["later"]);
 }
 

@@ -22,13 +22,22 @@ struct Keys {
     rate: Key,
     month: Key,
     claim: Key,
+    total: Key,
 }
 
 fn random_ops(rng: &mut Rng, keys: &Keys) -> Vec<(Key, Op)> {
     let pick = |rng: &mut Rng| ["a", "b", "c"][rng.usize(..3)];
     let (tool, idle_ms) = (pick(rng), Some(30 * MINUTE));
     let word = |rng: &mut Rng| ledger::Word::new(&[0; 16], &[rng.u8(..30).to_string()]);
-    let note = match rng.u8(..23) {
+    let note = match rng.u8(..24) {
+        23 => {
+            let span = Span::Total([20 * MINUTE]);
+            let ops = [
+                Op::Count { span, max: 40, amount: rng.u64(..9), soft: false },
+                Op::Amend { span, at_ms: 1, back: rng.u64(..9), more: rng.u64(..3) },
+            ];
+            return vec![(keys.total, Op::Now {}), (keys.total, rng.choice(ops).unwrap())];
+        }
         22 if rng.u8(..4) == 0 => Op::Untaint {},
         20.. => {
             // Now and then enough to crowd others out.
@@ -114,7 +123,14 @@ async fn both_ledgers_agree_and_never_overshoot() {
         let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         let (mut own, redis) =
             (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, &[], clock).unwrap()).await);
-        let keys = Keys { talk: new_key(), window: new_key(), rate: new_key(), month: new_key(), claim: new_key() };
+        let keys = Keys {
+            talk: new_key(),
+            window: new_key(),
+            rate: new_key(),
+            month: new_key(),
+            claim: new_key(),
+            total: new_key(),
+        };
         let mut admitted: Vec<(u64, u64)> = Vec::new();
         for index in 0..900 {
             let pause = if rng.u8(..60) == 0 { 40 * MINUTE } else { rng.u64(..4) * rng.u64(..MINUTE) };
@@ -166,8 +182,10 @@ async fn a_long_journal_is_compacted_and_loses_nothing() {
     let snapshot_bytes = || folder.path().join("snapshot").metadata().unwrap().len();
     let (empty, mut spent) = (snapshot_bytes(), 0);
     while snapshot_bytes() == empty {
-        let ops =
-            vec![(key, crate::ledger_contract::count(MAX_AMOUNT, 1)), (key, Op::Enrol { member: "x".repeat(4096) })];
+        let ops = vec![
+            (key, crate::ledger_contract::count(MAX_AMOUNT, 1)),
+            (key, Op::Enrol { member: "x".repeat(4096), keep_ms: KEEP_MS }),
+        ];
         rig.apply(&mut step(ops)).await;
         spent += 1;
     }

@@ -2,14 +2,17 @@
 #![expect(clippy::indexing_slicing, clippy::panic, clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
 
 mod approvals;
+mod assistant;
 mod audit;
 mod breakers;
+mod budgets;
 mod chain;
 mod clients;
 mod cluster;
 mod commands;
 mod content;
 mod conversations;
+mod delegation;
 mod federation;
 mod grpc;
 mod halts;
@@ -20,6 +23,7 @@ mod ledger_faults;
 mod ledger_property;
 mod limits;
 mod mcp;
+mod models;
 mod notices;
 mod operators;
 mod pins;
@@ -31,6 +35,7 @@ mod relay;
 mod replay;
 mod retries;
 mod rollouts;
+mod routes;
 mod scenarios;
 mod slots;
 mod stdio;

@@ -191,5 +191,5 @@ async fn secrets_that_an_upstream_echoes_reach_no_log_trace_record_or_notice() {
     let logged: Vec<Value> =
         log.lines().filter(|line| line.starts_with('{')).map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(logged.iter().any(|line| line["level"] == "INFO" && line["message"] == "connected to the control plane"));
-    assert_eq!(log.lines().count() - logged.len(), 3, "all but the addresses that it prints");
+    assert_eq!(log.lines().count() - logged.len(), 4, "all but the addresses that it prints");
 }

@@ -36,6 +36,13 @@ impl Decision {
     }
 }
 
+impl crate::Entry {
+    /// Whether it bears on later calls.
+    pub fn is_replayed(&self) -> bool {
+        matches!(self.kind.as_str(), "message" | "resume")
+    }
+}
+
 impl Version {
     pub fn is_candidate(&self) -> bool {
         self.shadow || self.canary_percent > 0

@@ -11,6 +11,11 @@ pub fn estimate(text: &[u8]) -> u64 {
     total.div_ceil(SCALE)
 }
 
+/// On the high side, for budgets: some providers' tokenizers make a third more than the one that the weights fit.
+pub fn high(estimate: u64) -> u64 {
+    (estimate * 4).div_ceil(3)
+}
+
 /// About as much from the start of `text` as makes `tokens`, in whole characters.
 pub fn head(text: &str, tokens: u64) -> &str {
     let (mut left, mut end) = (tokens.saturating_mul(SCALE), text.len());

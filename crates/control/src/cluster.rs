@@ -29,7 +29,7 @@ const RETRY: Duration = Duration::from_millis(20);
 /// How long a change waits for enforcers.
 const GUARDS_WAIT: Duration = Duration::from_secs(1);
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
-const REVIVE_WAIT: Duration = Duration::from_secs(30);
+const LEDGER_WAIT: Duration = Duration::from_secs(30);
 /// How long the enforcers of a control node that has gone silent take to notice, and to move.
 const MOVE_TIME: Duration = Duration::from_millis(3500);
 /// For so long after that, those that have turned up nowhere are named as not reached.
@@ -65,6 +65,10 @@ pub(crate) enum Job {
         policy: String,
         filter: StoppedFilter,
     },
+    Budgets {
+        policy: String,
+        query: api::BudgetQuery,
+    },
     Describe,
     /// Say what the store must hold, and which runs go on.
     Witness,
@@ -82,7 +86,8 @@ pub(crate) struct Findings {
     pub(crate) members: Vec<Member>,
     pub(crate) nodes: Vec<Node>,
     pub(crate) resumed: Vec<Conversation>,
-    /// How many policies' conversations were looked at, and what kept others' from it.
+    pub(crate) budgets: Vec<api::Budget>,
+    /// How many policies' ledgers were looked at, and what kept others' from it.
     pub(crate) searched: usize,
     pub(crate) errors: Vec<String>,
     pub(crate) anchors: Vec<Anchors>,
@@ -196,7 +201,7 @@ impl Control {
             Job::AwaitVersion { wait, .. } => *wait,
             Job::AwaitGuards { .. } => GUARDS_WAIT,
             Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
-            Job::Revive { .. } => REVIVE_WAIT,
+            Job::Revive { .. } | Job::Budgets { .. } => LEDGER_WAIT,
             Job::Describe | Job::Witness | Job::Announce(_) => Duration::ZERO,
         };
         let ask = Ask::Own(job.clone());
@@ -240,11 +245,10 @@ impl Control {
             }
             // Only enforcers reach the ledger.
             Job::Revive { policy, filter } => {
-                for result in self.fleet.command_each_policy(&policy, &Command::Resume(filter), REVIVE_WAIT).await {
-                    found.searched += usize::from(result.error.is_empty());
-                    found.errors.extend(Some(result.error).filter(|error| !error.is_empty()));
-                    found.resumed.extend(result.resumed);
-                }
+                found.take(self.fleet.command_each_policy(&policy, &Command::Resume(filter), LEDGER_WAIT).await)
+            }
+            Job::Budgets { policy, query } => {
+                found.take(self.fleet.command_each_policy(&policy, &Command::Budgets(query), LEDGER_WAIT).await)
             }
             Job::Witness => {
                 found.anchors.push(self.audit.chains.anchors());
@@ -265,12 +269,22 @@ impl Control {
 }
 
 impl Findings {
+    fn take(&mut self, results: Vec<api::CommandResult>) {
+        for result in results {
+            self.searched += usize::from(result.error.is_empty());
+            self.errors.extend(Some(result.error).filter(|error| !error.is_empty()));
+            self.resumed.extend(result.resumed);
+            self.budgets.extend(result.budgets);
+        }
+    }
+
     fn merge(&mut self, other: Self) {
         self.reach.acknowledged.extend(other.reach.acknowledged);
         self.reach.unacknowledged.extend(other.reach.unacknowledged);
         self.members.extend(other.members);
         self.nodes.extend(other.nodes);
         self.resumed.extend(other.resumed);
+        self.budgets.extend(other.budgets);
         self.searched += other.searched;
         self.errors.extend(other.errors);
         self.anchors.extend(other.anchors);

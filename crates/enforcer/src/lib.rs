@@ -29,6 +29,9 @@ const DRAIN: Duration = Duration::from_secs(3);
 /// How often what has only been counted gets a record.
 const COUNT_FOR: Duration = Duration::from_secs(10);
 
+const OWN_PATHS: [&str; 6] =
+    ["/pawlgate.v1.", "/grpc.", "/healthz", "/readyz", "/.well-known/jwks.json", Exposure::METADATA];
+
 pub struct Config {
     /// What `nodes list` shows.
     pub name: String,
@@ -45,6 +48,7 @@ pub struct Config {
     pub launcher: Option<Launcher>,
     pub exposure: Exposure,
     pub max_request_bytes: usize,
+    pub max_model_request_bytes: usize,
     pub max_result_bytes: usize,
     pub max_json_depth: usize,
     pub max_calls: usize,
@@ -57,7 +61,7 @@ pub struct Enforcer {
     link: Link,
     records: Arc<Spooled>,
     health: health::Health,
-    /// Everything but `/mcp`.
+    /// gRPC, health and discovery.
     router: Router,
 }
 
@@ -92,7 +96,7 @@ impl Enforcer {
             engine,
             Active::new(outbound),
             std::mem::take(&mut config.exposure),
-            config.max_request_bytes,
+            (config.max_request_bytes, config.max_model_request_bytes),
             config.max_json_depth,
         ));
         let health = health::Health::new(Arc::clone(&gateway)).await;
@@ -103,7 +107,12 @@ impl Enforcer {
             .route("/.well-known/jwks.json", get(async move || keys.jwks()))
             .route(Exposure::METADATA, metadata.clone())
             .route(&format!("{}/{{*path}}", Exposure::METADATA), metadata)
-            .fallback(async || (StatusCode::NOT_FOUND, "MCP is at /mcp\n"));
+            .fallback(async || {
+                (
+                    StatusCode::NOT_FOUND,
+                    "MCP is at /mcp, and models are at /v1/chat/completions, /v1/responses and /v1/messages\n",
+                )
+            });
         Ok(Arc::new(Self {
             link: Link::new(config, Arc::clone(&gateway), &records.run, desk),
             gateway,
@@ -126,8 +135,18 @@ impl Enforcer {
     }
 
     pub async fn serve(self: Arc<Self>, mut request: Request<Incoming>, address: Arc<str>) -> Response<Body> {
-        if matches!(request.uri().path(), "/mcp" | "/mcp/") {
-            return Arc::clone(&self.gateway).mcp(request, address).await;
+        match request.uri().path() {
+            "/mcp" | "/mcp/" => return Arc::clone(&self.gateway).mcp(request, address).await,
+            "/oauth/token" => return Box::pin(self.gateway.exchange(request, &address)).await,
+            path if Gateway::is_model_path(path) => {
+                return Box::pin(Arc::clone(&self.gateway).model(request, address)).await;
+            }
+            // A route with a `*` must not take these.
+            path if OWN_PATHS.iter().any(|own| path.starts_with(own)) => {}
+            path if self.gateway.has_route(path) => {
+                return Box::pin(Arc::clone(&self.gateway).route(request, address)).await;
+            }
+            _ => {}
         }
         request.extensions_mut().insert(api::Source(address));
         let Ok(response) = self.router.clone().oneshot(request).await;

@@ -77,6 +77,8 @@ pub enum Confirming {
 pub enum Door {
     Mcp,
     Grpc,
+    Model,
+    Route,
     /// `dispatch: on_approval`.
     Approval,
 }
@@ -86,6 +88,8 @@ impl Door {
         match self {
             Self::Mcp => "mcp",
             Self::Grpc => "grpc",
+            Self::Model => "model",
+            Self::Route => "route",
             Self::Approval => "approval",
         }
     }
@@ -112,7 +116,7 @@ impl<'a> Call<'a> {
         std::future::poll_fn(|context| self.attendant.poll_cancelled(context)).await;
     }
 
-    pub(crate) fn client(&self) -> &'a str {
+    pub fn client(&self) -> &'a str {
         self.caller.client.as_deref().unwrap_or(self.address)
     }
 }

@@ -121,6 +121,9 @@ impl<'a> Case<'a> {
 
     pub(crate) fn route(&self) -> Result<Route<'a>, Refusal> {
         let name = self.call.tool;
+        if Kind::of(name).is_relayed() {
+            return Err(Refusal::not_a_tool(name));
+        }
         let Some(tool) = self.tool else {
             let offered = self.revision.unlisted(name).map(|(upstream, definition)| Route {
                 upstream,

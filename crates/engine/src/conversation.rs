@@ -11,7 +11,7 @@ use uuid::Uuid;
 use crate::{Call, Code, Engine, Refusal, Revision, canonical, entries, refusal::Cause};
 
 /// Calls without an id form one conversation, whose caps start afresh after this long without one.
-const IDLE_MS: u64 = 30 * 60_000;
+pub(crate) const IDLE_MS: u64 = 30 * 60_000;
 const MAX_ID: usize = 256;
 
 pub use api::Conversation as Resumed;
@@ -147,7 +147,10 @@ impl Engine {
         }
         // At every such call, so that the roster keeps it as long as the stop lasts.
         let member = serde_json::to_string(&conversation.name).unwrap_or_default();
-        self.ledger.apply(&single(id, "enrol", stopped_roster(&policy.name), Op::Enrol { member })).await.ok();
+        self.ledger
+            .apply(&single(id, "enrol", stopped_roster(&policy.name), Op::Enrol { member, keep_ms: ledger::KEEP_MS }))
+            .await
+            .ok();
         if !is(Standing::JustStopped) {
             return Refusal::stopped(crate::admission::ALREADY_STOPPED).because_of(cause);
         }

@@ -159,6 +159,10 @@ impl Failure {
 
 pub(crate) const CANCELLED: &str = "the caller cancelled it";
 
+pub(crate) fn timed_out(timeout: Duration) -> Failure {
+    Failure { reach: Reach::Unknown, detail: format!("no answer within {}", humantime::format_duration(timeout)) }
+}
+
 pub(crate) fn cancelled(tool: &str) -> Refusal {
     Refusal::new(Code::UpstreamFailed, "cancelled", format!("The call to `{tool}` was cancelled."))
 }
@@ -192,12 +196,6 @@ pub(crate) async fn execute<D: Dispatch>(
         parent: permit.ticket().watched.as_ref().and_then(|watched| watched.outgoing()),
     };
     let timeout = Duration::from_millis(permit.ticket().timeout_ms);
-    let timed_out = || {
-        Err(Failure {
-            reach: Reach::Unknown,
-            detail: format!("no answer within {}", humantime::format_duration(timeout)),
-        })
-    };
     let (deadline, mut pause, mut left) =
         (Instant::now() + timeout, FIRST_PAUSE, case.tool.map_or(0, |tool| tool.retries));
     retries.with(upstream, Budget::deposit);
@@ -205,7 +203,7 @@ pub(crate) async fn execute<D: Dispatch>(
         let result = tokio::select! {
             biased;
             result = dispatch.send(target) => result,
-            () = clock.reaches(deadline) => timed_out(),
+            () = clock.reaches(deadline) => Err(timed_out(timeout)),
             // A client that gives up on a write under a key will come back for its result.
             () = case.call.cancelled(), if target.idempotency_key.is_none() => Err(Failure { reach: Reach::Cancelled, detail: CANCELLED.into() }),
         };

@@ -28,6 +28,8 @@ pub struct Journey<'a> {
     pub(crate) grant: Option<Grant>,
     pub(crate) approval_id: Option<String>,
     pub has_taken_approval: bool,
+    pub(crate) funding: crate::budgets::Funding,
+    is_intended: bool,
     polled_for: Duration,
 }
 
@@ -69,6 +71,15 @@ impl Engine {
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
         let stop = admission.foresee(self, case, true, &mut journey.heard).await.err();
+        // Where a person is asked anyway, no model need be.
+        let is_open = stop.is_none() && !journey.is_intended && case.call.continues.is_none();
+        if is_open && admission.tool.checks_intent && Need::of(case, &admission).is_none() {
+            admission.strays = self.check_intent(case, admission.tool).await;
+            (journey.heard.is_astray, journey.is_intended) = (admission.strays.is_some(), admission.strays.is_none());
+            if journey.is_intended {
+                return Ok(Cleared::Again);
+            }
+        }
         let (name, need) = (case.call.tool, Need::of(case, &admission));
         let is_granted = |need: &Need| journey.grant.as_ref().is_some_and(|grant| grant.binding == need.wait.binding);
         let is_filed = matches!(case.call.door, Door::Approval);
@@ -80,7 +91,11 @@ impl Engine {
             }
             (Some(Stop::Refused(refusal)), _) => return Err(refusal),
             (Some(_), _) if case.is_observed() => return Err(idempotency::already_sent(name)),
-            (Some(Stop::Done(claim)), _) => return Ok(Cleared::Repeat(claim.result(self, &case.revision.keys).await?)),
+            (Some(Stop::Done(claim)), _) => {
+                // Another try has used any approval.
+                journey.approval_id = None;
+                return Ok(Cleared::Repeat(claim.result(self, &case.revision.keys).await?));
+            }
             (Some(_), _) => {
                 journey.slots.clear();
                 let pause = (journey.polled_for / 4).clamp(LONGEST_POLL / 20, LONGEST_POLL);

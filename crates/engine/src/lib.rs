@@ -5,27 +5,35 @@ mod admission;
 mod alerts;
 mod approval;
 mod arguments;
+mod assistant;
 mod breakers;
+mod budgets;
 mod call;
 mod canonical;
 mod case;
 mod conversation;
+mod counters;
+mod delegation;
 mod dispatch;
 mod entries;
 mod halts;
+mod handoff;
 mod idempotency;
 mod journey;
 mod load;
+mod notes;
 mod permit;
 mod provenance;
 mod records;
 mod refusal;
+mod relay;
 pub mod replay;
 mod result;
 mod revision;
 mod risk;
 mod screening;
 mod telemetry;
+mod ticket;
 
 use std::sync::Arc;
 
@@ -35,15 +43,19 @@ use api::{Decision, KeptResult, record::Event};
 use approval::Need;
 pub use approval::{Approvals, Consulted, Declined, FiledCall};
 use arc_swap::ArcSwap;
+pub use assistant::{Assistant, Question};
 pub use breakers::Breakers;
+pub use budgets::Wants;
 pub use call::{About, Attendant, Call, Confirming, Door};
 use case::Case;
 pub use conversation::{Resumed, shortened as conversation_id};
+pub use delegation::{Delegated, Delegation, Share, Undelegable};
 use dispatch::Retries;
 pub use dispatch::{Clock, Dispatch, Failure, Reach, Target};
 pub use entries::Strangers;
 use foldhash::HashSet;
 use halts::Halts;
+pub use handoff::Handoff;
 pub use idempotency::bounded;
 use identity::Caller;
 use journey::Cleared;
@@ -51,12 +63,13 @@ pub use journey::Journey;
 use ledger::{Ledger, Stamp};
 use load::Load;
 use permit::Permit;
-pub use permit::{Status, Ticket};
 pub use records::Records;
 use refusal::Cause;
 pub use refusal::{Code, Refusal};
+pub use relay::Opened;
 pub use revision::{Revision, Unidentified};
 pub use telemetry::{Parent, Telemetry, gauge};
+pub use ticket::{Status, Ticket};
 
 /// How long a tool's request for input can be answered.
 pub const ROUND_MS: u64 = 15 * 60_000;
@@ -74,6 +87,9 @@ pub struct Engine {
     approvals: Arc<dyn Approvals>,
     retries: Retries,
     load: Load,
+    budgets: budgets::Budgets,
+    /// What [`Self::read_along`] has told the ledger, and in which hour.
+    heard: quick_cache::sync::Cache<ledger::Digest, i64>,
     max_json_depth: usize,
 }
 
@@ -115,6 +131,8 @@ impl Engine {
             approvals,
             retries,
             load,
+            budgets: Default::default(),
+            heard: quick_cache::sync::Cache::new(65_536),
             max_json_depth,
         }
     }
@@ -151,7 +169,8 @@ impl Engine {
     }
 
     pub fn is_revoked(&self, caller: &Caller) -> bool {
-        self.revoked.load().contains(&caller.fingerprint)
+        let revoked = self.revoked.load();
+        revoked.contains(&caller.fingerprint) || caller.inherited.fingerprints().any(|parent| revoked.contains(&parent))
     }
 
     /// Counts something that stays open, such as a stream, as one of `caller`'s calls in progress.
@@ -180,8 +199,7 @@ impl Engine {
             Unidentified::NoToken => "there is no token",
             Unidentified::Invalid(why) | Unidentified::Unavailable(why) => why,
         };
-        self.telemetry.unidentified(door);
-        self.strangers.note(door.name(), address, why).map(|entry| self.records.keep(Event::Entry(entry)));
+        self.turn_away(door, address, why);
         Err(unidentified)
     }
 
@@ -233,7 +251,8 @@ impl Engine {
         journey: &mut Journey<'e>,
     ) -> Result<Option<Begun>, Refusal> {
         let mut case = Case::open(revision, call, self.max_json_depth, None);
-        Ok(match self.decide(&mut case, journey, None).await? {
+        let is_no_tool = policy::Kind::of(call.tool).is_relayed().then(|| Refusal::not_a_tool(call.tool));
+        Ok(match self.decide(&mut case, journey, is_no_tool.as_ref()).await? {
             Cleared::Go((permit, spent)) => {
                 let ticket = permit.hand_over(std::mem::take(&mut journey.slots)).await?;
                 spent.into_iter().for_each(Spent::keep);
@@ -302,6 +321,12 @@ impl Engine {
             Ok(admission) => self.clear(case, admission, journey).await,
             Err(refusal) => Err(refusal),
         };
+        let cleared = match cleared {
+            Ok(Cleared::Go(admitted)) if case.tool.is_some_and(|tool| tool.model.is_some()) => {
+                Box::pin(self.fund(case, admitted, journey)).await
+            }
+            other => other,
+        };
         let mut counted = Stamp::default();
         let mut admitted = match cleared {
             Ok(Cleared::Go(admitted)) => Ok(admitted),
@@ -328,6 +353,11 @@ impl Engine {
             observed,
             alerts,
             counted_order: counted.order,
+            reserved_tokens: admitted
+                .as_ref()
+                .ok()
+                .and_then(|it| it.settlement.reservation.as_ref())
+                .map_or(0, |it| it.amount),
             ..records::decision(case, journey, admitted.as_ref().err())
         };
         let watched = self.telemetry.decided(case, &decision);

@@ -1,187 +1,23 @@
 //! Permission as a value: nothing is dispatched without a [`Permit`], and none ends without a record.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, sync::Arc};
 
-use api::{KeptResult, Outcome, record::Event};
+use api::{KeptResult, Outcome, Usage, record::Event};
 use breaker::Ending;
-use identity::Sealed;
-use ledger::{Digest, End, Key, Lease, Op, Past, Slot, Stamp, Step};
-use policy::{Definition, Effect, Returns, Sampling};
-use serde::{Deserialize, Serialize};
-use uuid::Uuid;
+use ledger::{Digest, End, Op, Slot, Stamp, Step};
+use policy::{Definition, Effect, Returns};
 
 use crate::{
-    Attendant, Code, Engine, Failure, Reach, Refusal, Revision,
-    approval::Review,
-    breakers::Passage,
+    Attendant, Code, Engine, Failure, Reach, Refusal, Revision, Status, Ticket,
     case::Case,
     conversation::{single, step_id},
-    idempotency::{Claim, SLACK_MS},
-    provenance::{Lesson, Voucher},
+    provenance::Lesson,
     records::{self, now_us},
     result::{Cleaned, Verdict},
-    telemetry::Watched,
+    ticket::Settlement,
 };
 
-/// For a tool that only `mode: observe` lets through.
-const UNLISTED_TIMEOUT: Duration = Duration::from_secs(600);
-
 pub(crate) const TOO_LATE: &str = "it was reported after its permit had expired";
-
-/// How a call ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Status {
-    Ok,
-    /// The tool answered with an error.
-    Error,
-    /// The tool answered that it needs more input.
-    Incomplete,
-    /// The tool answered with a task, and is still at work.
-    Deferred,
-    /// There was no answer, and nothing was changed.
-    Failed,
-    /// There was no answer to a write, which may have happened.
-    Unknown,
-    /// The caller went away first.
-    Abandoned,
-    /// It had run before, and was given that result.
-    Replayed,
-}
-
-impl Status {
-    pub(crate) const ALL: [Self; 8] = [
-        Self::Ok,
-        Self::Error,
-        Self::Incomplete,
-        Self::Deferred,
-        Self::Failed,
-        Self::Unknown,
-        Self::Abandoned,
-        Self::Replayed,
-    ];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Error => "error",
-            Self::Incomplete => "incomplete",
-            Self::Deferred => "deferred",
-            Self::Failed => "failed",
-            Self::Unknown => "unknown",
-            Self::Abandoned => "abandoned",
-            Self::Replayed => "replayed",
-        }
-    }
-}
-
-/// What the ledger must be told when a call ends.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Settlement {
-    pub(crate) tool: Digest,
-    pub(crate) facts: Vec<Digest>,
-    /// A success has a run of failures to end.
-    pub(crate) was_failing: bool,
-    pub(crate) max_failures: Option<u64>,
-    pub(crate) passage: Passage,
-    pub(crate) claim: Option<Claim>,
-    /// The fact to keep if its outcome is unknown, whatever key it or its retry may have.
-    pub(crate) write: Option<Digest>,
-}
-
-/// All that is needed to end a call. Sealed, it is the permit of the gRPC service.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Ticket {
-    pub id: Uuid,
-    pub expires_ms: u64,
-    /// Of the policy.
-    pub version: u64,
-    pub(crate) tool: String,
-    pub(crate) conversation: Key,
-    pub(crate) returns: Returns,
-    pub(crate) voucher: Option<Voucher>,
-    pub(crate) review: Option<Box<Review>>,
-    /// To tell the ledger with its result.
-    pub(crate) marks: u8,
-    pub(crate) writes: bool,
-    pub(crate) timeout_ms: u64,
-    began_us: i64,
-    settlement: Option<Settlement>,
-    leases: Vec<Lease>,
-    /// How far the ledger's order is ahead of this node's clock, at least.
-    ledger_lead: i64,
-    pub(crate) sampling: Sampling,
-    /// To mask in the result.
-    pub(crate) secrets: Vec<String>,
-    /// Those of them that are the caller's own for the upstream.
-    #[serde(skip)]
-    pub(crate) credentials: Vec<String>,
-    pub(crate) watched: Option<Watched>,
-}
-
-impl Sealed for Ticket {
-    const KIND: &str = "permit";
-}
-
-impl Ticket {
-    pub(crate) fn new(case: &Case, settlement: Option<Settlement>, stamp: Stamp) -> Self {
-        let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
-        let returns = case.tool.map_or(Returns::Untrusted, |tool| tool.returns);
-        Self {
-            version: case.revision.version,
-            conversation: case.conversation.key,
-            returns,
-            voucher: Voucher::of(case),
-            review: Review::of(case),
-            // An admission would have done that.
-            marks: if settlement.is_none() && returns != Returns::Trusted { Past::TAINTED } else { 0 },
-            id: case.id,
-            expires_ms: 0,
-            tool: case.call.tool.into(),
-            writes: effect.writes(),
-            timeout_ms: timeout.as_millis() as u64,
-            began_us: case.at_us,
-            settlement,
-            leases: Vec::new(),
-            ledger_lead: if stamp.order == 0 { 0 } else { stamp.order.cast_signed() - now_us() },
-            sampling: case.revision.policy.audit.sampling(case.tool),
-            secrets: case.arguments.secrets.clone(),
-            credentials: Vec::new(),
-            watched: None,
-        }
-    }
-
-    pub fn has_expired(&self) -> bool {
-        self.expires_ms < now_us().unsigned_abs() / 1000
-    }
-
-    /// For whatever the tool itself calls.
-    pub fn idempotency_key(&self) -> Option<&str> {
-        Some(&self.claim()?.passed_on)
-    }
-
-    fn claim(&self) -> Option<&Claim> {
-        self.settlement.as_ref()?.claim.as_ref()
-    }
-
-    fn extend(&mut self) {
-        self.expires_ms = now_us().unsigned_abs() / 1000 + self.timeout_ms;
-    }
-}
-
-impl Engine {
-    /// Gives a call that runs inside the agent its tool's timeout again, from now, with its slots and its key.
-    pub async fn renew(&self, ticket: &mut Ticket) -> Result<(), Refusal> {
-        ticket.extend();
-        let mut is_kept = true;
-        for lease in &ticket.leases {
-            is_kept &= self.ledger.hold(lease, ticket.timeout_ms).await;
-        }
-        if let Some(claim) = ticket.claim() {
-            is_kept &= claim.conclude(self, End::Running(ticket.timeout_ms + SLACK_MS)).await;
-        }
-        if is_kept { Ok(()) } else { Err(Refusal::unavailable("ledger")) }
-    }
-}
 
 pub(crate) struct Permit<'a> {
     engine: &'a Engine,
@@ -190,11 +26,13 @@ pub(crate) struct Permit<'a> {
     is_open: bool,
     /// How it ended. This is recorded once the ledger has heard, or the permit is dropped.
     outcome: Option<Outcome>,
+    /// Of a model request, if anything is known of it.
+    pub(crate) usage: Option<Usage>,
 }
 
 impl<'a> Permit<'a> {
     pub(crate) fn new(engine: &'a Engine, ticket: Ticket) -> Self {
-        Self { engine, ticket, is_open: true, outcome: None }
+        Self { engine, ticket, is_open: true, outcome: None, usage: None }
     }
 
     /// Waits until the decision, which ends at `position`, is as safe as the tool's effect demands.
@@ -247,8 +85,11 @@ impl<'a> Permit<'a> {
         (definition, attendant): (Option<&Definition>, &dyn Attendant),
     ) -> Result<Option<KeptResult>, Refusal> {
         let (engine, mut outcome) = (self.engine, self.ending(status));
-        let Cleaned { result: cleaned, lesson, verdict } =
+        let Cleaned { result: mut cleaned, lesson, verdict, uncut } =
             self.ticket.clean(revision, definition, status, &result, &mut outcome);
+        if let (Some(uncut), Some(cut)) = (uncut, &mut cleaned) {
+            Box::pin(self.ticket.summarise(engine, revision, definition, &uncut, cut, &mut outcome)).await;
+        }
         outcome.alerts.iter().for_each(|alert| engine.alerts.raise(alert, self.ticket.id));
         let claim = self.ticket.claim().filter(|_| status != Status::Incomplete);
         let end = claim.map_or(End::Released, |claim| match verdict {
@@ -275,8 +116,30 @@ impl<'a> Permit<'a> {
         })
     }
 
+    /// For a request whose answer is not the engine's to clean.
+    pub(crate) async fn conclude(mut self, status: Status) {
+        let (outcome, ending) = (self.ending(status), if status == Status::Error { Ending::Error } else { Ending::Ok });
+        self.settle(status, Some(ending), End::Released, outcome, Lesson::default()).await;
+    }
+
+    pub(crate) async fn renew_reservation(&mut self) {
+        self.ticket.renew_reservation(&self.engine.ledger).await;
+    }
+
+    /// What a model request that ends so has used, and what that counts.
+    pub(crate) fn charge(&self, status: Status) -> Option<(Usage, u64)> {
+        let Some(reservation) = self.ticket.reservation() else { return self.usage.map(|usage| (usage, 0)) };
+        let usage = self
+            .usage
+            .unwrap_or_else(|| if status == Status::Failed { Usage::default() } else { reservation.in_full() });
+        Some((usage, reservation.cost(&usage)))
+    }
+
     /// It did not. Returns what to tell the caller.
     pub(crate) async fn fail(mut self, failure: &Failure, revision: &Revision) -> Refusal {
+        if failure.reach == Reach::Unknown {
+            self.usage = self.usage.or(self.ticket.reservation().map(|reservation| reservation.in_full()));
+        }
         let (status, refusal) = failure.explain(&self.ticket.tool, self.ticket.writes);
         let detail = revision.masker.and(&self.ticket.secrets).excerpt(&failure.detail, 2000).0.into_owned();
         let outcome = Outcome { detail, code: refusal.code.name().into(), ..self.ending(status) };
@@ -306,12 +169,19 @@ impl<'a> Permit<'a> {
 
     fn ending(&self, status: Status) -> Outcome {
         let outcome = records::outcome(self.ticket.id, self.ticket.began_us, status);
-        Outcome { order: (outcome.at_us + self.ticket.ledger_lead).cast_unsigned(), ..outcome }
+        let (usage, charged_tokens) = self.charge(status).map_or((None, 0), |(usage, cost)| (Some(usage), cost));
+        Outcome { order: (outcome.at_us + self.ticket.ledger_lead).cast_unsigned(), usage, charged_tokens, ..outcome }
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.
     async fn settle(&mut self, status: Status, ending: Option<Ending>, end: End, outcome: Outcome, mut lesson: Lesson) {
-        self.outcome = Some(outcome);
+        let outcome = self.outcome.insert(outcome);
+        if let Some(reservation) = self.ticket.reservation() {
+            outcome.alerts.extend(
+                Box::pin(reservation.settle(&self.engine.ledger, self.ticket.id, outcome.charged_tokens)).await,
+            );
+            outcome.alerts.iter().for_each(|alert| self.engine.alerts.raise(alert, self.ticket.id));
+        }
         self.free_slots();
         if let Some(claim) = self.ticket.claim() {
             Box::pin(claim.conclude(self.engine, end)).await;

@@ -91,6 +91,7 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         approval_id: approval_id.cloned().unwrap_or_default(),
         ledger_ms: journey.heard.stamp.ms,
         order: journey.heard.stamp.order,
+        intent_doubted: journey.heard.is_astray,
         tainted: journey.heard.is_tainted,
         vouched: journey.heard.vouched.clone(),
         error_percent: journey.heard.error_percent,

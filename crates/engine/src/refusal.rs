@@ -36,6 +36,7 @@ pub enum Code {
     BlockedContent,
     RateLimited,
     QuotaExceeded,
+    BudgetExceeded,
     LoopDetected,
     ConversationStopped,
     BreakerOpen,
@@ -50,12 +51,13 @@ pub enum Code {
 }
 
 impl Code {
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::NotAllowed,
         Self::InvalidArguments,
         Self::BlockedContent,
         Self::RateLimited,
         Self::QuotaExceeded,
+        Self::BudgetExceeded,
         Self::LoopDetected,
         Self::ConversationStopped,
         Self::BreakerOpen,
@@ -76,6 +78,7 @@ impl Code {
             Self::BlockedContent => "blocked_content",
             Self::RateLimited => "rate_limited",
             Self::QuotaExceeded => "quota_exceeded",
+            Self::BudgetExceeded => "budget_exceeded",
             Self::LoopDetected => "loop_detected",
             Self::ConversationStopped => "conversation_stopped",
             Self::BreakerOpen => "breaker_open",
@@ -123,6 +126,17 @@ impl Refusal {
     }
 
     pub(crate) fn no_such_tool(name: &str) -> Self {
+        match name.strip_prefix(policy::Kind::Model.prefix()) {
+            Some(model) => Self::new(
+                Code::NotAllowed,
+                "models",
+                format!("The model `{model:.128}` is not served here; use one of the policy's `models`."),
+            ),
+            None => Self::not_a_tool(name),
+        }
+    }
+
+    pub(crate) fn not_a_tool(name: &str) -> Self {
         Self::new(
             Code::NotAllowed,
             "tools",

@@ -15,6 +15,8 @@ pub struct Revision {
     pub keys: Arc<Keyring>,
     pub verifier: Arc<Verifier>,
     pub masker: Arc<Masker>,
+    /// `None` in a replay.
+    pub assistant: Option<Arc<dyn crate::Assistant>>,
 }
 
 /// Why there is no caller. It comes before the pipeline, so each door answers it as its protocol does.

@@ -217,11 +217,17 @@ impl Active {
                 current.map(|live| &live.revision.verifier),
             ),
             masker: Arc::new(Masker::new(secrets).map_err(|error| error.to_string())?),
+            assistant: Some(Arc::clone(&upstreams) as _),
             policy,
         };
         let canary = canary.map(|(policy, upstreams)| {
-            let revision =
-                Revision { version: published.latest, catalog: catalog(&policy), policy, ..revision.clone() };
+            let revision = Revision {
+                version: published.latest,
+                catalog: catalog(&policy),
+                policy,
+                assistant: Some(Arc::clone(&upstreams) as _),
+                ..revision.clone()
+            };
             Arc::new(Live { revision, upstreams, canary: None, published: published.clone() })
         });
         self.live.store(Some(Arc::new(Live { revision, upstreams, canary, published })));

@@ -27,6 +27,8 @@ impl<'a> Client<'a> {
 
 impl Gateway {
     pub async fn call(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>) -> Result<Reply, Refusal> {
+        let handoff = self.engine.handoff(&live.revision, call).await;
+        let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
         let live = &self.active.ready_for(live, call).await;
         let refusal = match self.travel(live, call, client, &mut Journey::default()).await {
             Ok(reply) => return Ok(reply),
@@ -52,7 +54,14 @@ impl Gateway {
 
     /// Also gives the revision that decided.
     pub async fn begin(&self, live: &Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
+        let handoff = if call.door == Door::Model { None } else { self.engine.handoff(&live.revision, call).await };
+        let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
         let (mut live, mut journey) = (self.active.ready_for(live, call).await, Journey::default());
+        if let Some(handoff) = &handoff
+            && let Some(ticket) = Box::pin(self.engine.take_over(&live.revision, call, handoff)).await
+        {
+            return Ok((Begun::Permitted(ticket.into(), call.arguments.into()), live));
+        }
         loop {
             match self.engine.begin(&live.revision, call, &mut journey).await? {
                 Some(begun) => return Ok((begun, live)),

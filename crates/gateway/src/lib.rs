@@ -3,9 +3,15 @@
 mod active;
 mod calls;
 mod discovery;
+mod exchange;
 mod exposure;
+mod fault;
+mod intake;
 mod mcp;
+mod model;
 mod persist;
+mod pipe;
+mod route;
 
 use std::{
     sync::{
@@ -32,6 +38,7 @@ pub struct Gateway {
     pub active: Active,
     pub exposure: Exposure,
     pub max_request_bytes: usize,
+    max_model_request_bytes: usize,
     pub max_json_depth: usize,
     levels: mcp::Levels,
     is_closing: AtomicBool,
@@ -42,7 +49,7 @@ impl Gateway {
         engine: Engine,
         active: Active,
         exposure: Exposure,
-        max_request_bytes: usize,
+        (max_request_bytes, max_model_request_bytes): (usize, usize),
         max_json_depth: usize,
     ) -> Self {
         Self {
@@ -50,6 +57,7 @@ impl Gateway {
             active,
             exposure,
             max_request_bytes,
+            max_model_request_bytes,
             max_json_depth,
             levels: Default::default(),
             is_closing: AtomicBool::new(false),

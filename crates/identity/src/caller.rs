@@ -17,6 +17,7 @@ pub struct Caller {
     /// The length of the token's `act` chain.
     pub delegation_depth: u32,
     pub claims: Value,
+    pub inherited: crate::Inherited,
     /// Seconds since the Unix epoch.
     pub expires: u64,
     /// Tells one token from another without revealing it.
@@ -89,6 +90,7 @@ impl Caller {
             }),
             delegation_depth: actors(&claims).count() as u32,
             recorded: OnceLock::new(),
+            inherited: crate::Inherited::of(&claims),
             expires: claims.get("exp").and_then(Value::as_f64).unwrap_or_default() as u64,
             fingerprint,
             claims,

@@ -43,7 +43,7 @@ impl Keyring {
     pub fn vouch(&self, sha256: &str) -> Result<String, Error> {
         let now = unix_seconds();
         let claims = json!({
-            "iss": format!("pawlgate:{}", self.policy), "aud": "pawlgate:webhook",
+            "iss": self.name(), "aud": "pawlgate:webhook",
             "iat": now, "exp": now + STATEMENT_SECONDS, "sha256": sha256,
         });
         Ok(signer(&self.current)?.sign(&claims)?)
@@ -53,7 +53,7 @@ impl Keyring {
     pub fn statement(&self, caller: &Caller, upstream: &str) -> Result<String, Error> {
         let now = unix_seconds();
         let claims = json!({
-            "iss": format!("pawlgate:{}", self.policy), "aud": upstream,
+            "iss": self.name(), "aud": upstream,
             "iat": now, "exp": caller.expires.min(now + STATEMENT_SECONDS),
             "sub": caller.user, "tenant": caller.tenant, "agent": caller.agent,
             "roles": caller.roles, "scope": caller.scopes.join(" "),
@@ -61,10 +61,19 @@ impl Keyring {
         Ok(signer(&self.current)?.sign(&claims)?)
     }
 
+    /// The `iss` of all that it signs.
+    pub(crate) fn name(&self) -> String {
+        format!("{}:{}", crate::OWN_ISSUER, self.policy)
+    }
+
+    pub(crate) fn trusted(&self) -> impl Iterator<Item = &[u8; 32]> {
+        std::iter::once(&self.current)
+            .chain(self.earlier.iter().filter_map(|(key, is_trusted)| is_trusted.then_some(key)))
+    }
+
     /// The keys with which upstreams check statements.
     pub fn jwks(&self) -> Result<JwkSet, Error> {
-        let trusted = self.earlier.iter().filter_map(|(key, is_trusted)| is_trusted.then_some(key));
-        let keys = std::iter::once(&self.current).chain(trusted).map(|key| Ok(signer(key)?.public));
+        let keys = self.trusted().map(|key| Ok(signer(key)?.public));
         Ok(JwkSet { keys: keys.collect::<Result<_, Error>>()? })
     }
 }

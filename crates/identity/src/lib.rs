@@ -5,6 +5,7 @@
 
 mod caller;
 mod cipher;
+mod heir;
 mod jwks;
 mod keyring;
 mod root;
@@ -16,6 +17,7 @@ mod verifier;
 
 pub use caller::{Caller, ClaimNames};
 pub use cipher::Cipher;
+pub use heir::Inherited;
 pub use jsonwebtoken::get_current_timestamp as unix_seconds;
 pub use jwks::{is_loopback, is_trustworthy_url};
 pub use keyring::{Keyring, STATEMENT_SECONDS};
@@ -32,6 +34,8 @@ pub enum Error {
     ShortSecret(usize),
     #[error("`{0}` is a claim that Pawlgate sets itself")]
     ReservedClaim(String),
+    #[error("the token would be longer than 16 KiB")]
+    TooLong,
     #[error("cannot sign: {0}")]
     Signing(#[from] jsonwebtoken::errors::Error),
 }

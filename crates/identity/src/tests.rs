@@ -29,7 +29,7 @@ async fn only_live_tokens_of_the_same_root_verify() {
         (root(b'a').mint(token(unix_seconds() - 1), 1).unwrap(), "expired"),
         (root(b'b').mint(token(soon), 1).unwrap(), "does not list"),
         (root(b'a').mint(token(soon), 2).unwrap(), "does not list"),
-        (keys.statement(&caller, "pawlgate").unwrap(), "issuer is not among"),
+        (keys.statement(&caller, "pawlgate").unwrap(), "does not list"),
     ] {
         let error = verifier.verify(token.as_bytes()).await.unwrap_err().to_string();
         assert!(error.contains(reason), "{error}");

@@ -12,7 +12,7 @@ use crate::{
 };
 
 const CACHED_TOKENS: usize = 32_768;
-const MAX_TOKEN: usize = 16 << 10;
+pub(crate) const MAX_TOKEN: usize = 16 << 10;
 /// For an issuer whose clock runs ahead. Expiry gets none.
 const NOT_BEFORE_LEEWAY: u64 = 60;
 
@@ -54,6 +54,8 @@ fn invalid(reason: impl Into<String>) -> Rejected {
 pub struct Verifier {
     trust: Trust,
     own: Vec<jsonwebtoken::jwk::Jwk>,
+    /// The enforcers' name as an issuer, and their keys.
+    minting: Option<(String, Vec<jsonwebtoken::jwk::Jwk>)>,
     remote: Vec<Arc<RemoteKeys>>,
     verified: Cache<Box<[u8]>, Arc<Caller>>,
 }
@@ -63,7 +65,8 @@ impl Verifier {
     /// Keeps what it can of `previous`: all of it if nothing changed, else the keys of the same issuers.
     pub fn new(trust: &Trust, keys: Option<&Keyring>, extra_roots: &[u8], previous: Option<&Arc<Self>>) -> Arc<Self> {
         let own = keys.map(|keys| keys.issuer.clone()).unwrap_or_default();
-        if let Some(same) = previous.filter(|previous| previous.trust == *trust && previous.own == own) {
+        let minting = keys.map(|keys| (keys.name(), keys.minting_keys()));
+        if let Some(same) = previous.filter(|it| it.trust == *trust && it.own == own && it.minting == minting) {
             return Arc::clone(same);
         }
         let remote = trust.issuers.iter().map(|issuer| {
@@ -71,7 +74,7 @@ impl Verifier {
             known.cloned().unwrap_or_else(|| RemoteKeys::new(issuer.clone(), extra_roots))
         });
         let (remote, verified) = (remote.collect(), Cache::new(CACHED_TOKENS));
-        Arc::new(Self { trust: trust.clone(), own, remote, verified })
+        Arc::new(Self { trust: trust.clone(), own, minting, remote, verified })
     }
 
     /// The caller's `user` is empty if the token names none.
@@ -105,6 +108,15 @@ impl Verifier {
             )));
         }
         let issuer = unverified.claims.iss.ok_or_else(|| invalid("the token has no `iss` claim"))?;
+        if let Some((_, keys)) = self.minting.as_ref().filter(|(name, _)| *name == issuer) {
+            let claims = decode(token, &header, &KeySet::new(keys.clone()), &[OWN_ISSUER])?;
+            return match Caller::from_minted(claims, fingerprint(token)).map_err(invalid)? {
+                caller if caller.expires > unix_seconds() + crate::STATEMENT_SECONDS + NOT_BEFORE_LEEWAY => {
+                    Err(invalid("an enforcer's token lasts 15 minutes at most"))
+                }
+                caller => Ok(caller),
+            };
+        }
         let (claims, names) = if issuer == OWN_ISSUER {
             (decode(token, &header, &KeySet::new(self.own.clone()), &[OWN_ISSUER])?, &ClaimNames::default())
         } else {

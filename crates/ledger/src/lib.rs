@@ -28,8 +28,11 @@ pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
 
 /// How long a step is remembered, for retries and for its undo.
 const STEP_MEMORY_MS: u64 = 60_000;
-/// How long a conversation or a roster entry outlives its last use.
-const KEEP_MS: u64 = 24 * 3_600_000;
+/// How long a conversation outlives its last use.
+pub const KEEP_MS: u64 = 24 * 3_600_000;
+
+/// The most members that are read of a roster.
+pub const MAX_ROSTER: usize = 100_000;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -111,11 +114,11 @@ impl Ledger {
     }
 
     /// Like [`Self::note`], without waiting.
-    fn note_later(&self, step: Arc<Step>) {
+    pub fn note_later(&self, step: Arc<Step>) {
         self.run_later(Mode::Apply, step);
     }
 
-    /// What [`End::Done`] kept under an idempotency key.
+    /// What [`End::Done`] or [`Op::Keep`] kept under a key.
     pub async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
         match &self.0 {
             Backend::Local(local) => Ok(local.result(key)),
@@ -123,7 +126,7 @@ impl Ledger {
         }
     }
 
-    /// The members that [`Op::Enrol`] last put on a roster at or after `since_ms`.
+    /// The members that [`Op::Enrol`] last put on a roster at or after `since_ms`, the latest first.
     pub async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
         match &self.0 {
             Backend::Local(local) => Ok(local.roster(key, since_ms)),

@@ -42,8 +42,8 @@ pub enum Op {
     Failure { tool: Digest, max_failures: u64, cool_down_ms: u64 },
     /// Revives a conversation stopped at or after `since_ms`, with fresh caps. Reads 1 if it did.
     Resume { since_ms: u64 },
-    /// Puts `member` on a roster for a day.
-    Enrol { member: String },
+    /// Puts `member` on a roster.
+    Enrol { member: String, keep_ms: u64 },
     /// Takes an idempotency key for `owner`, whose write counts as running for `lease_ms` and as
     /// unknown after that. `request` tells a repeat from a conflict.
     Claim { owner: Digest, request: Digest, lease_ms: u64, keep_ms: u64, over_unknown: bool },
@@ -59,6 +59,12 @@ pub enum Op {
     Learn { marks: u8, words: Words, by_user: bool },
     /// Takes back the taint of a [`Turn`] that brought no result.
     Untaint {},
+    /// Takes `back` off what a counter was charged at `at_ms`, and adds `more` now. Reads the new total.
+    Amend { span: Span, at_ms: u64, back: u64, more: u64 },
+    /// Reads the time in milliseconds. On Redis Cluster each tag has a clock of its own.
+    Now {},
+    /// Keeps `text` for [`crate::Ledger::result`], for `keep_ms` at least.
+    Keep { text: String, keep_ms: u64 },
 }
 
 impl Op {
@@ -75,6 +81,8 @@ pub enum Span {
     /// which lasts as long as its latest one: room returns that much late at most, and never early.
     Sliding(u64),
     Calendar(Period),
+    /// All charges, until there has been none for this many milliseconds.
+    Total([u64; 1]),
 }
 
 /// In UTC.

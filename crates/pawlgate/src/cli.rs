@@ -54,6 +54,8 @@ pub(crate) enum Command {
     Resume(operator::halts::ResumeArgs),
     /// List, open and reset the breakers of tools
     Breakers(operator::breakers::Args),
+    /// Show what is left of token budgets, and top one up
+    Budgets(operator::budgets::Args),
     /// Let enforcers join, list them, and revoke them
     Nodes(operator::nodes::Args),
     /// List, add and remove control nodes

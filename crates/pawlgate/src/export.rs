@@ -54,6 +54,8 @@ pub(crate) struct Line {
     #[serde(default)]
     tainted: bool,
     outcome: Option<Ended>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tokens: Option<Tokens>,
     mode: String,
     policy: String,
     policy_version: u64,
@@ -78,9 +80,48 @@ struct Ended {
     cleaning: Vec<String>,
 }
 
+/// Of a model request.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Tokens {
+    input: u64,
+    cached_input: u64,
+    output: u64,
+    reserved: u64,
+    charged: u64,
+    estimated: bool,
+}
+
+impl Tokens {
+    /// One that has not been seen to end stays charged in full.
+    pub(crate) fn of(decision: &Decision, outcome: Option<&Outcome>) -> Option<Self> {
+        let (reserved, is_model) = (decision.reserved_tokens, policy::Kind::of(&decision.tool) == policy::Kind::Model);
+        let Some(outcome) = outcome else {
+            return (is_model && decision.was_let_through()).then(|| Self {
+                reserved,
+                charged: reserved,
+                estimated: true,
+                ..Self::default()
+            });
+        };
+        let api::Usage { input, cached_input, output, estimated } = outcome.usage?;
+        Some(Self { input, cached_input, output, reserved, charged: outcome.charged_tokens, estimated })
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        let Self { input, cached_input, output, reserved, charged, estimated } = self;
+        format!(
+            "{charged} charged of {reserved} reserved{}; {input} in, {cached_input} cached, {output} out",
+            if *estimated { ", by estimate" } else { "" }
+        )
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct ForReplay {
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    intent_doubted: bool,
     ledger_ms: u64,
     order: u64,
     counted_order: u64,
@@ -118,7 +159,7 @@ impl Lines {
         let key = (event.entry.is_some() || !self.waiting.is_empty()).then(|| event.conversation().map(String::from));
         if let Some(entry) = event.entry {
             let newest = entry.at_us;
-            if entry.kind != "unauthenticated" {
+            if entry.is_replayed() {
                 self.bytes += size(&entry);
                 self.waiting.entry(key?).or_default().push(entry);
             }
@@ -141,6 +182,7 @@ impl Line {
     fn new(Audited { decision, outcome, node, .. }: Audited) -> Option<Self> {
         let it = decision?;
         let replay = ForReplay {
+            intent_doubted: it.intent_doubted,
             ledger_ms: it.ledger_ms,
             order: it.order,
             counted_order: it.counted_order,
@@ -168,6 +210,7 @@ impl Line {
             cleaning: it.cleaning,
         };
         Some(Self {
+            tokens: Tokens::of(&it, outcome.as_ref()),
             id: id(&it.call_id),
             time: micros(it.at_us),
             trace: Some(id(it.trace()).simple().to_string()),
@@ -214,6 +257,7 @@ impl Line {
         };
         let text = |raw: Option<Box<RawValue>>| raw.map(|raw| Box::<str>::from(raw).into_string()).unwrap_or_default();
         let ForReplay {
+            intent_doubted,
             ledger_ms,
             order,
             counted_order,
@@ -254,6 +298,7 @@ impl Line {
             hidden,
             vouched,
             error_percent,
+            intent_doubted,
             ..Decision::default()
         };
         let outcome = self.outcome.map(|it| {
@@ -263,6 +308,12 @@ impl Line {
                 status: it.status,
                 code: it.code.unwrap_or_default(),
                 order: ended_order,
+                usage: self.tokens.map(|Tokens { input, cached_input, output, estimated, .. }| api::Usage {
+                    input,
+                    cached_input,
+                    output,
+                    estimated,
+                }),
                 detail: it.detail.unwrap_or_default(),
                 returns: it.returns.unwrap_or_default(),
                 cleaning: it.cleaning,

@@ -80,6 +80,7 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
         Command::Resume(args) => return operator::halts::resume(args, output).await,
         Command::Approvals(args) => operator::approvals::execute(args, output).await?,
         Command::Breakers(args) => return operator::breakers::execute(args, output).await,
+        Command::Budgets(args) => operator::budgets::execute(args, output).await?,
         Command::Nodes(args) => return operator::nodes::execute(args, output).await,
         Command::Cluster(args) => operator::cluster::execute(args, output).await?,
         Command::Operators(args) => operator::access::operators(args, output).await?,

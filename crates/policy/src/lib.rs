@@ -13,8 +13,10 @@ mod document;
 mod glob;
 mod limit;
 mod located;
+mod model;
 mod recipe;
 mod resource;
+mod route;
 mod rule;
 pub mod scenario;
 mod secret;
@@ -33,19 +35,23 @@ pub use approval::{Approvals, Ask, Webhook};
 pub use audit::{Audit, Sampling};
 pub use catalog::{Catalog, Definition, Listing};
 pub use diagnostic::{Diagnostic, Diagnostics};
-pub use document::{Effect, Format, Mode, OnExceed, OnInjection, Period, Provenance, Results, Returns, Scope};
+pub use document::{
+    CapField, Effect, Format, Mode, OnExceed, OnInjection, OnOversize, Period, Provenance, Results, Returns, Scope,
+};
 use foldhash::HashMap;
 pub use glob::{matches as glob_matches, overlap as globs_overlap};
 use identity::{Caller, Trust};
 pub use limit::{Charge, Limit, Queue, SUM_SCALE, Window};
+pub use model::{Allowance, Budget, Model, Weights};
 pub use recipe::{Prepared, Recipe};
+pub use route::Route;
 pub use rule::Denied;
 use rule::Rule;
 pub use secret::{NamePart, SecretText};
 use tool::Tools;
-pub use tool::{Requirement, Tool};
+pub use tool::{Requirement, Tool, spelt};
 pub use trust::{Content, KnownTargets, Risk, Target};
-pub use upstream::{Command, Endpoint, Kind, Sandbox, Upstream};
+pub use upstream::{Command, Endpoint, Kind, Provider, Sandbox, Upstream};
 pub use vars::{Fault, Vars};
 
 /// The name of a policy that gives none.
@@ -66,6 +72,11 @@ pub struct Policy {
     pub known_targets: KnownTargets,
     /// Whether any call can be in doubt. If not, nobody needs to know what vouches.
     pub checks_provenance: bool,
+    pub checks_intent: bool,
+    pub serves_models: bool,
+    /// As `model:NAME`.
+    pub assistant: Option<String>,
+    pub budgets: Vec<Budget>,
     tools: Tools,
     asks: Vec<Ask>,
     rules: Vec<Rule>,
@@ -78,7 +89,7 @@ pub struct Identity {
     pub anonymous: Option<Arc<Caller>>,
     service_accounts: Vec<String>,
     workloads: Vec<String>,
-    max_delegation_depth: u32,
+    pub max_delegation_depth: u32,
 }
 
 pub struct Conversation {
@@ -121,6 +132,21 @@ impl Policy {
     /// The entry that governs the resource at `uri`.
     pub fn resource(&self, uri: &str) -> Option<&Tool> {
         self.at(Kind::Resource, uri)
+    }
+
+    /// The same for the path of a request to an agent.
+    pub fn route(&self, path: &str) -> Option<&Tool> {
+        self.at(Kind::Route, path)
+    }
+
+    /// The policy's name for the tool that a model knows as `shown`. Clients put `_` for what models' APIs do not take in
+    /// a name, and some put `mcp__SERVER__` before the names of a server's tools.
+    pub fn known_to_model<'a>(&'a self, shown: &'a str) -> &'a str {
+        self.tools.known_to_model(shown)
+    }
+
+    pub fn budgets_of<'a>(&'a self, model: &'a Model) -> impl Iterator<Item = &'a Budget> {
+        model.budgets.iter().filter_map(|&index| self.budgets.get(index))
     }
 
     /// A URI has no entry if it steps out of its folder, or if a server could take it for one that has a narrower entry.

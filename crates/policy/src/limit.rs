@@ -126,7 +126,7 @@ fn millionths(value: f64, round: fn(f64) -> f64) -> u64 {
 }
 
 impl Setting<f64> {
-    fn get(&self, vars: &Vars) -> Result<f64, Fault> {
+    pub(crate) fn get(&self, vars: &Vars) -> Result<f64, Fault> {
         match self {
             Self::Fixed(value) => Ok(*value),
             Self::Computed(expression) => expression.amount(vars),

@@ -1,6 +1,7 @@
 use std::cell::OnceCell;
 
 use crate::{
+    Kind,
     condition::Expression,
     glob,
     resource::{Pattern, Rendered},
@@ -9,7 +10,6 @@ use crate::{
 
 pub(crate) struct Rule {
     pub(crate) name: String,
-    pub(crate) allows: bool,
     pub(crate) selector: Selector,
 }
 
@@ -17,8 +17,11 @@ pub(crate) struct Rule {
 /// An empty list matches all.
 #[derive(Default)]
 pub(crate) struct Selector {
-    /// Still needed for a tool whose own name is a glob.
+    /// It is that of an `allow` rule.
+    pub(crate) allows: bool,
+    /// These two are still needed for an entry whose own name is a glob.
     pub(crate) tools: Vec<String>,
+    pub(crate) models: Vec<String>,
     pub(crate) resources: Vec<Pattern>,
     pub(crate) roles: Vec<String>,
     pub(crate) scopes: Vec<String>,
@@ -37,10 +40,15 @@ pub enum Denied<'a> {
 /// Every rule is evaluated, so that their order cannot matter.
 pub(crate) fn authorize<'a>(rules: impl Iterator<Item = &'a Rule>, vars: &Vars) -> Result<&'a str, Denied<'a>> {
     let resource = OnceCell::new();
-    let mut verdict = Err(Denied::NoAllow);
+    let mut verdict = match vars.tool.kind {
+        _ if !is_delegated(vars) => return Err(Denied::ByRule("delegation")),
+        Kind::Model => Ok("models"),
+        Kind::Route => Ok("routes"),
+        _ => Err(Denied::NoAllow),
+    };
     for rule in rules {
         match rule.selector.matches(vars, &resource) {
-            Ok(true) if !rule.allows => return Err(Denied::ByRule(&rule.name)),
+            Ok(true) if !rule.selector.allows => return Err(Denied::ByRule(&rule.name)),
             Ok(true) if matches!(verdict, Err(Denied::NoAllow)) => verdict = Ok(rule.name.as_str()),
             Err(fault) if !matches!(verdict, Err(Denied::Unevaluable(..))) => {
                 verdict = Err(Denied::Unevaluable(&rule.name, fault))
@@ -53,11 +61,19 @@ pub(crate) fn authorize<'a>(rules: impl Iterator<Item = &'a Rule>, vars: &Vars) 
 
 pub(crate) fn may_allow<'a>(mut rules: impl Iterator<Item = &'a Rule> + Clone, vars: &Vars) -> bool {
     let refuses_all = |rule: &Rule| match rule.selector.foresee(vars) {
-        Foreseen::Always => !rule.allows,
+        Foreseen::Always => !rule.selector.allows,
         Foreseen::Fails => true,
         Foreseen::Never | Foreseen::Sometimes => false,
     };
-    !rules.clone().any(refuses_all) && rules.any(|rule| rule.allows && rule.selector.foresee(vars) != Foreseen::Never)
+    is_delegated(vars)
+        && !rules.clone().any(refuses_all)
+        && (vars.tool.kind.is_relayed()
+            || rules.any(|rule| rule.selector.allows && rule.selector.foresee(vars) != Foreseen::Never))
+}
+
+/// Whether each delegation has left the caller this tool.
+fn is_delegated(vars: &Vars) -> bool {
+    vars.tool.kind.is_relayed() || vars.caller.inherited.tools.iter().all(|patterns| glob::any(patterns, vars.name))
 }
 
 /// Whether a selector matches, as far as that can be told without arguments.
@@ -103,8 +119,13 @@ impl Selector {
             patterns.is_empty() || held.iter().any(|name| glob::any(patterns, name))
         };
         one_of(&self.roles, &vars.caller.roles)
-            && one_of(&self.scopes, &vars.caller.scopes)
+            && (one_of(&self.scopes, &vars.caller.scopes)
+                || !self.allows && one_of(&self.scopes, &vars.caller.inherited.scopes))
             && one_of(&self.agents, std::slice::from_ref(&vars.caller.agent))
-            && (!vars.tool.is_glob || self.tools.is_empty() || glob::any(&self.tools, vars.name))
+            && (!vars.tool.is_glob
+                || match vars.name.strip_prefix(Kind::Model.prefix()) {
+                    Some(model) => self.models.is_empty() || glob::any(&self.models, model),
+                    None => self.tools.is_empty() || vars.tool.kind == Kind::Route || glob::any(&self.tools, vars.name),
+                })
     }
 }

@@ -20,6 +20,9 @@ pub struct Tool {
     /// Its upstream's.
     pub(crate) prefix: String,
     pub recipe: Option<Recipe>,
+    pub model: Option<Box<crate::Model>>,
+    pub route: Option<Box<crate::Route>>,
+    pub checks_intent: bool,
     pub effect: Effect,
     pub returns: Returns,
     pub targets: Vec<Target>,
@@ -28,7 +31,7 @@ pub struct Tool {
     pub content: Content,
     /// The arguments that `set_args` fills with nothing of the model's.
     pub fixed_args: Vec<String>,
-    pub(crate) description: Option<String>,
+    pub description: Option<String>,
     pub(crate) place: crate::located::Place,
     pub upstream: Option<String>,
     pub timeout: Duration,
@@ -45,7 +48,7 @@ pub struct Tool {
     pub max_calls: Option<(u64, String)>,
     pub max_depth: Option<usize>,
     pub requires: Vec<Requirement>,
-    pub(crate) is_glob: bool,
+    pub is_glob: bool,
     pub(crate) upstream_name: Option<String>,
     pub action: Option<String>,
     pub(crate) resource: Option<Resource>,
@@ -103,12 +106,27 @@ impl Tool {
     /// The definition to show a model: under `name`, without what `set_args` fills in, and if
     /// `narrow`, held to `allow_params` and `params`. All else keeps its bytes.
     pub fn present(&self, name: &str, definition: &Definition, narrow: bool) -> serde_json::Result<String> {
+        let mut tool = Object::parse(&definition.json)?;
+        if let Some(schema) = tool.borrow("inputSchema") {
+            tool.set("inputSchema", self.present_schema(schema, narrow)?);
+        }
+        if narrow {
+            self.description.iter().for_each(|text| tool.set("description", content::json::quote(text)));
+            tool.retain(|key| key != "outputSchema" || definition.promises_output(&self.content));
+        }
+        if name != definition.name {
+            tool.set("name", content::json::quote(name));
+        }
+        Ok(tool.text().into_owned())
+    }
+
+    /// The same for the schema of its arguments alone.
+    pub fn present_schema<'a>(&self, json: &'a str, narrow: bool) -> serde_json::Result<std::borrow::Cow<'a, str>> {
         let is_shown = |argument: &str| {
             self.allow_params.as_ref().is_none_or(|allowed| !narrow || allowed.iter().any(|name| name == argument))
                 && !self.sets(argument)
         };
-        let mut tool = Object::parse(&definition.json)?;
-        let mut schema = Object::parse(tool.borrow("inputSchema").unwrap_or("{}"))?;
+        let mut schema = Object::parse(json)?;
         if let Some(properties) = schema.borrow("properties") {
             let mut properties = Object::parse(properties)?;
             properties.retain(is_shown);
@@ -130,18 +148,13 @@ impl Tool {
                 Value::from_iter(required.into_iter().filter(|argument| is_shown(argument))).to_string(),
             );
         }
-        if tool.get("inputSchema").is_some() {
-            tool.set("inputSchema", schema.text());
-        }
-        if narrow {
-            self.description.iter().for_each(|text| tool.set("description", content::json::quote(text)));
-            tool.retain(|key| key != "outputSchema" || definition.promises_output(&self.content));
-        }
-        if name != definition.name {
-            tool.set("name", content::json::quote(name));
-        }
-        Ok(tool.text().into_owned())
+        Ok(schema.text())
     }
+}
+
+/// A tool's name as models' APIs take it.
+pub fn spelt(name: &str) -> String {
+    name.replace(|char: char| !char.is_ascii_alphanumeric() && char != '-', "_")
 }
 
 /// The entries under `tools`, indexed by name.
@@ -152,6 +165,8 @@ pub(crate) struct Tools {
     globs: Vec<usize>,
     /// The entries that have an `upstream_name`, under that name.
     renamed: HashMap<String, Vec<usize>>,
+    /// The tools whose names models' APIs do not take, under the names that clients make of them.
+    respelt: HashMap<String, usize>,
 }
 
 impl Tools {
@@ -161,8 +176,8 @@ impl Tools {
             if tool.is_glob {
                 globs.push((std::cmp::Reverse(tool.name.replace('*', "").len()), index));
             }
-            // A read of a resource goes by the name of its entry.
-            if !tool.is_glob || tool.kind == Kind::Resource {
+            // A read of a resource, or a request to a route, goes by the name of its entry.
+            if !tool.is_glob || matches!(tool.kind, Kind::Resource | Kind::Route) {
                 exact.insert(tool.name.clone(), index);
             }
             if let Some(name) =
@@ -172,7 +187,18 @@ impl Tools {
             }
         }
         globs.sort_unstable();
-        Self { list, exact, globs: globs.into_iter().map(|(_, index)| index).collect(), renamed }
+        let respelt = list
+            .iter()
+            .enumerate()
+            .filter(|(_, tool)| tool.kind == Kind::Tool && !tool.is_glob)
+            .filter_map(|(index, tool)| Some((spelt(&tool.name), index)).filter(|(name, _)| *name != tool.name));
+        Self {
+            respelt: respelt.collect(),
+            list,
+            exact,
+            globs: globs.into_iter().map(|(_, index)| index).collect(),
+            renamed,
+        }
     }
 
     pub(crate) fn index(&self, name: &str) -> Option<usize> {
@@ -183,6 +209,16 @@ impl Tools {
             let is_renamed = self.renames(tool.upstream.as_deref(), tool.upstream_name(name)).next().is_some();
             (!is_renamed).then_some(index)
         })
+    }
+
+    pub(crate) fn known_to_model<'a>(&'a self, shown: &'a str) -> &'a str {
+        let entry = |name: &str| self.list.get(*self.exact.get(name).or(self.respelt.get(name))?);
+        let served = |name: &'a str| match entry(name) {
+            Some(tool) => tool.upstream.as_ref().map(|_| tool.name.as_str()),
+            None => self.find(name)?.upstream.as_ref().map(|_| name),
+        };
+        let own = shown.strip_prefix("mcp__").and_then(|rest| served(rest.split_once("__")?.1));
+        entry(shown).map(|tool| tool.name.as_str()).or(own).unwrap_or(shown)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Tool> {

@@ -11,6 +11,7 @@ use crate::OnInjection;
 #[derive(Clone)]
 pub struct Content {
     pub max_result_tokens: u64,
+    pub on_oversize: crate::OnOversize,
     pub on_injection: OnInjection,
     pub screen: Arc<Screen>,
     pub redactor: Option<Arc<Redactor>>,

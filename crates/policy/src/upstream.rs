@@ -20,6 +20,13 @@ pub enum Endpoint {
     Command(Command),
     Http(SecretText),
     Postgres(SecretText),
+    Model(Provider, SecretText),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Provider {
+    OpenAi,
+    Anthropic,
 }
 
 #[derive(Clone, PartialEq)]
@@ -48,7 +55,7 @@ impl Upstream {
     /// Every text that may name a secret.
     pub fn texts(&self) -> Vec<&SecretText> {
         let own = match &self.endpoint {
-            Endpoint::Mcp(url) | Endpoint::Http(url) | Endpoint::Postgres(url) => vec![url],
+            Endpoint::Mcp(url) | Endpoint::Http(url) | Endpoint::Postgres(url) | Endpoint::Model(_, url) => vec![url],
             Endpoint::Command(command) => {
                 command.words.iter().chain(command.env.iter().map(|(_, value)| value)).collect()
             }
@@ -63,6 +70,8 @@ pub enum Kind {
     Tool,
     Resource,
     Prompt,
+    Model,
+    Route,
 }
 
 impl Kind {
@@ -71,10 +80,20 @@ impl Kind {
             Self::Tool => "",
             Self::Resource => "resource:",
             Self::Prompt => "prompt:",
+            Self::Model => "model:",
+            Self::Route => "route:",
         }
     }
 
+    /// Its requests are no tool calls: they need no `allow`, and count only toward what selects them.
+    pub fn is_relayed(self) -> bool {
+        matches!(self, Self::Model | Self::Route)
+    }
+
     pub fn of(name: &str) -> Self {
-        [Self::Resource, Self::Prompt].into_iter().find(|kind| name.starts_with(kind.prefix())).unwrap_or(Self::Tool)
+        [Self::Resource, Self::Prompt, Self::Model, Self::Route]
+            .into_iter()
+            .find(|kind| name.starts_with(kind.prefix()))
+            .unwrap_or(Self::Tool)
     }
 }

@@ -36,7 +36,7 @@ impl Policy {
         for tool in self.tools() {
             let mut warn = |message: String| warnings.add(tool.place, format!("warning: {message}"));
             let name = &tool.name;
-            if !self.rules_of(tool).any(|rule| rule.allows) {
+            if !tool.kind.is_relayed() && !self.rules_of(tool).any(|rule| rule.selector.allows) {
                 warn(format!("no rule allows `{name}`, so nobody can call it"));
             }
             if tool.effect.writes() && tool.targets.is_empty() && tool.provenance != Provenance::Off {

@@ -35,6 +35,29 @@ impl Credentials {
         }
     }
 
+    /// `path` may have a query, and so may the upstream's own URL.
+    pub(crate) fn url(&self, path: &str) -> Result<Uri, engine::Failure> {
+        let (base, own_query) = self.address.split_once('?').unwrap_or((&self.address, ""));
+        let mark = match path.contains('?') {
+            _ if own_query.is_empty() => "",
+            true => "&",
+            false => "?",
+        };
+        // Anthropic's base URL is written without the version, and OpenAI's with it.
+        let base = base.trim_end_matches('/');
+        let version = if matches!(self.written.endpoint, Endpoint::Model(policy::Provider::Anthropic, _))
+            && !base.ends_with("/v1")
+        {
+            "/v1"
+        } else {
+            ""
+        };
+        [base, version, path, mark, own_query]
+            .concat()
+            .parse()
+            .map_err(|_| crate::mcp::rejected("the request's URL is too long"))
+    }
+
     pub(crate) fn depend_on_caller(&self) -> bool {
         self.is_personal
     }
@@ -72,8 +95,11 @@ impl Credentials {
         for (name, text) in &self.written.headers {
             headers.append(name, header_value(name, self.resolve(text, caller)?)?);
         }
-        let statement = self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
-        headers.insert(STATEMENT, header_value(&STATEMENT, statement)?);
+        // Who the users are is no business of a model's provider.
+        if !matches!(self.written.endpoint, Endpoint::Model(..)) {
+            let statement = self.keys.statement(caller, &self.written.name).map_err(|error| error.to_string())?;
+            headers.insert(STATEMENT, header_value(&STATEMENT, statement)?);
+        }
         let headers = Arc::new(headers);
         self.cache.insert(caller.fingerprint, (caller.expires.min(now + KEEP_SECONDS), Arc::clone(&headers)));
         Ok(headers)
@@ -92,7 +118,7 @@ pub(crate) fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut 
     let mut resolve =
         |text: &SecretText| text.resolve(None, |name| secrets.lookup(name).inspect(|value| values.push(value.clone())));
     let url = match &written.endpoint {
-        Endpoint::Mcp(url) | Endpoint::Http(url) | Endpoint::Postgres(url) => resolve(url)?,
+        Endpoint::Mcp(url) | Endpoint::Http(url) | Endpoint::Postgres(url) | Endpoint::Model(_, url) => resolve(url)?,
         Endpoint::Command(_) => written
             .texts()
             .into_iter()
@@ -106,7 +132,7 @@ pub(crate) fn check(written: &policy::Upstream, secrets: &Secrets, values: &mut 
     let written_out = written.headers.iter().filter(|(name, _)| content::is_secret_name(name.as_str()));
     values.extend(written_out.filter_map(|(_, text)| text.plain()?.split_whitespace().last()).map(String::from));
     let is_http = url.parse::<Uri>().is_ok_and(|url| matches!(url.scheme_str(), Some("http" | "https")));
-    if matches!(written.endpoint, Endpoint::Mcp(_) | Endpoint::Http(_)) && !is_http {
+    if matches!(written.endpoint, Endpoint::Mcp(_) | Endpoint::Http(_) | Endpoint::Model(..)) && !is_http {
         Err("it has no `http://` or `https://` URL".into())
     } else {
         Ok(url)

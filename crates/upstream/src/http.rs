@@ -67,14 +67,14 @@ impl Http {
 }
 
 /// With how much more of it may be read.
-pub(crate) struct Body(Incoming, usize);
+pub struct Body(Incoming, usize);
 
 impl Body {
-    pub(crate) async fn whole(self) -> Result<Bytes, Failure> {
+    pub async fn whole(self) -> Result<Bytes, Failure> {
         Limited::new(self.0, self.1).collect().await.map(|body| body.to_bytes()).map_err(|error| cut_short(&*error))
     }
 
-    pub(crate) async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         let frame = self.0.frame().await.transpose().map_err(|error| cut_short(&error))?;
         let chunk = frame.map(|frame| frame.into_data().unwrap_or_default());
         self.1 = self.1.checked_sub(chunk.as_ref().map_or(0, Bytes::len)).ok_or_else(too_large)?;
@@ -82,12 +82,17 @@ impl Body {
     }
 
     /// For a stream that has no end. Its reader must bound each message.
-    pub(crate) fn renew(&mut self, max: usize) {
+    pub fn renew(&mut self, max: usize) {
         self.1 = max;
     }
 
+    /// How much more may be read.
+    pub fn room(&self) -> usize {
+        self.1
+    }
+
     /// Reads the rest in the background, so that the connection can be used again.
-    pub(crate) fn discard(mut self) {
+    pub fn discard(mut self) {
         tokio::spawn(tokio::time::timeout(Duration::from_secs(1), async move {
             while let Ok(Some(_)) = self.chunk().await {}
         }));

@@ -5,6 +5,7 @@ mod credentials;
 mod database;
 mod http;
 pub mod mcp;
+pub mod model;
 mod process;
 mod request;
 pub mod sandbox;
@@ -19,7 +20,9 @@ use identity::Keyring;
 use policy::{Endpoint, Policy};
 pub use process::Launcher;
 pub use secrets::Secrets;
-pub use sse::Events;
+pub use sse::{Event, Events};
+
+pub use crate::http::Body;
 use tokio::sync::broadcast;
 
 use crate::{
@@ -86,8 +89,19 @@ impl Upstreams {
         outbound: &Outbound,
         previous: Option<&Self>,
     ) -> Result<Self, String> {
+        Self::of(policy.upstreams.iter(), &policy.approvals.notify, keys, outbound, previous)
+    }
+
+    /// The same for some of a policy's.
+    pub fn of<'a>(
+        chosen: impl Iterator<Item = &'a policy::Upstream>,
+        webhooks: &[policy::Webhook],
+        keys: &Arc<Keyring>,
+        outbound: &Outbound,
+        previous: Option<&Self>,
+    ) -> Result<Self, String> {
         let mut upstreams = Self::default();
-        for written in &policy.upstreams {
+        for written in chosen {
             let address = check(written, &outbound.secrets, &mut upstreams.secret_values)?;
             let credentials =
                 Arc::new(Credentials::new(written, address, Arc::clone(keys), Arc::clone(&outbound.secrets)));
@@ -99,7 +113,7 @@ impl Upstreams {
                 (_, Some(Service::Mcp(server))) => Ok(Service::Mcp(server.with(&credentials))),
                 (_, Some(Service::Database(database))) => Ok(Service::Database(Arc::clone(database))),
                 (Endpoint::Mcp(_) | Endpoint::Command(_), _) => Server::new(&credentials, outbound).map(Service::Mcp),
-                (Endpoint::Http(_), _) => Ok(Service::Api(Api(outbound.http.clone()).into())),
+                (Endpoint::Http(_) | Endpoint::Model(..), _) => Ok(Service::Api(Api(outbound.http.clone()).into())),
                 (Endpoint::Postgres(_), _) => {
                     Database::new(&credentials.address, outbound).map(|database| Service::Database(database.into()))
                 }
@@ -109,7 +123,7 @@ impl Upstreams {
                 (credentials, service.map_err(|error| format!("upstream `{}`: {error}", written.name))?),
             );
         }
-        for written in &policy.approvals.notify {
+        for written in webhooks {
             let endpoint = webhook::resolve(written, &outbound.secrets, &mut upstreams.secret_values)?;
             upstreams.webhooks.push(Webhook { endpoint, keys: Arc::clone(keys), http: outbound.http.clone() });
         }

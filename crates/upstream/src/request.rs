@@ -23,18 +23,7 @@ impl Api {
         (method, path): (&Method, &str),
         body: Option<Value>,
     ) -> Result<Value, Failure> {
-        let (base, own_query) = credentials.address.split_once('?').unwrap_or((&credentials.address, ""));
-        let mark = if own_query.is_empty() {
-            ""
-        } else if path.contains('?') {
-            "&"
-        } else {
-            "?"
-        };
-        let url = [base.trim_end_matches('/'), path, mark, own_query]
-            .concat()
-            .parse()
-            .map_err(|_| rejected("the request's URL is too long"))?;
+        let url = credentials.url(path)?;
         let mut headers = HeaderMap::clone(&*credentials.headers(target.caller).map_err(rejected)?);
         headers.entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json, */*;q=0.5"));
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("pawlgate"));
@@ -55,9 +44,7 @@ impl Api {
         let body = body.whole().await?;
         let decode = |body| charset.unwrap_or(encoding_rs::UTF_8).decode(body);
         let block = match (head.status.as_u16(), &*body) {
-            (502 | 504, _) => return failed(Reach::Unknown),
-            (500.., _) => return failed(Reach::Faulted),
-            (429, _) => return failed(Reach::Busy),
+            (429 | 500.., _) => return failed(crate::model::reach(head.status)),
             // That is about Pawlgate's credentials, and not the model's business.
             (401 | 407, _) => return failed(Reach::Rejected),
             (300..=399, _) => {
@@ -77,5 +64,23 @@ impl Api {
             }
         };
         Ok(json!({"content": [block], "isError": !head.status.is_success()}))
+    }
+}
+
+impl crate::Upstreams {
+    /// Sends a request to an agent or a model, with the upstream's own headers in place of any of the same names.
+    pub async fn relay(
+        &self,
+        upstream: &str,
+        caller: &identity::Caller,
+        (method, path): (Method, &str),
+        mut headers: HeaderMap,
+        body: bytes::Bytes,
+    ) -> Result<http::Response<crate::Body>, Failure> {
+        let Some((credentials, crate::Service::Api(api))) = self.services.get(upstream) else {
+            return Err(rejected("the policy has no such upstream"));
+        };
+        headers.extend(HeaderMap::clone(&*credentials.headers(caller).map_err(rejected)?));
+        api.0.send(method, &credentials.url(path)?, headers, body).await
     }
 }

@@ -1,4 +1,4 @@
-//! Server-sent events, as far as MCP uses them: the `data` of each event.
+//! Server-sent events, as far as MCP and models use them: the `data` of each event, and its lines.
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -12,6 +12,15 @@ pub struct Events {
     /// The last line ended in CR, so an LF now belongs to it.
     after_return: bool,
     data: Option<BytesMut>,
+    /// The lines of the current event, if they are wanted.
+    lines: Option<BytesMut>,
+}
+
+pub struct Event {
+    /// As it came, but that each line ends in LF.
+    pub whole: Bytes,
+    /// Empty for a comment.
+    pub data: Bytes,
 }
 
 impl Events {
@@ -20,8 +29,8 @@ impl Events {
     }
 
     /// The bytes that belong to no complete event yet.
-    pub(crate) fn unfinished(&self) -> usize {
-        self.unread.len() + self.data.as_ref().map_or(0, BytesMut::len)
+    pub fn unfinished(&self) -> usize {
+        self.unread.len() + self.lines.as_ref().map_or(0, BytesMut::len) + self.data.as_ref().map_or(0, BytesMut::len)
     }
 
     pub fn feed(&mut self, chunk: &[u8]) {
@@ -30,13 +39,25 @@ impl Events {
 
     /// The next complete event that has data.
     pub fn take(&mut self) -> Option<Bytes> {
+        std::iter::from_fn(|| self.next_data()).find(|data| !data.trim_ascii().is_empty())
+    }
+
+    /// The next complete event of any kind.
+    pub fn take_whole(&mut self) -> Option<Event> {
+        self.lines.get_or_insert_default();
+        let data = self.next_data()?;
+        Some(Event { whole: self.lines.as_mut()?.split().freeze(), data })
+    }
+
+    fn next_data(&mut self) -> Option<Bytes> {
         while let Some(mut line) = self.line() {
+            self.lines
+                .iter_mut()
+                .for_each(|lines| [line.as_ref(), b"\n"].iter().for_each(|part| lines.extend_from_slice(part)));
             if self.is_bare && !line.is_empty() {
                 return Some(line.freeze());
             } else if line.is_empty() {
-                if let Some(data) = self.data.take().filter(|data| !data.trim_ascii().is_empty()) {
-                    return Some(data.freeze());
-                }
+                return Some(self.data.take().unwrap_or_default().freeze());
             } else if let Some(value) = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:")
             {
                 let start = line.len() - value.strip_prefix(b" ").unwrap_or(value).len();

@@ -82,6 +82,21 @@ impl Agent {
         Answer::of(self.post(body, headers)).await
     }
 
+    /// A request to any other path.
+    pub(crate) fn to(&self, path: &str, body: impl ToString) -> reqwest::RequestBuilder {
+        let request = self
+            .client
+            .post(format!("{}{path}", self.url))
+            .bearer_auth(&self.token)
+            .header("content-type", "application/json")
+            .body(body.to_string());
+        self.conversation.iter().fold(request, |request, id| request.header("x-conversation-id", id))
+    }
+
+    pub(crate) async fn ask(&self, path: &str, body: Value) -> Answer {
+        Answer::of(self.to(path, body)).await
+    }
+
     /// As a legacy client that can be asked questions.
     pub(crate) async fn initialized(&self) -> Self {
         let response = self
@@ -199,7 +214,7 @@ impl Stream {
 }
 
 impl Answer {
-    async fn of(request: reqwest::RequestBuilder) -> Self {
+    pub(crate) async fn of(request: reqwest::RequestBuilder) -> Self {
         let response = request.send().await.unwrap();
         let (status, text) = (response.status().as_u16(), response.text().await.unwrap());
         Self { status, json: serde_json::from_str(&text).unwrap_or_default(), text }
@@ -210,6 +225,11 @@ impl Answer {
     pub(crate) fn code(&self) -> &str {
         assert!(self.status == 200 && self.json["result"].is_object(), "{self:?}");
         self.refusal()["code"].as_str().unwrap_or(if self.json["result"]["isError"] == true { "error" } else { "ok" })
+    }
+
+    /// Of a request to a model or an agent: the refusal's code, or else the status.
+    pub(crate) fn verdict(&self) -> String {
+        self.json["error"]["pawlgate/refusal"]["code"].as_str().map_or(self.status.to_string(), String::from)
     }
 
     pub(crate) fn refusal(&self) -> &Value {

@@ -1,5 +1,6 @@
 mod agent;
 mod issuer;
+mod provider;
 mod proxy;
 mod solo;
 mod upstream;
@@ -9,8 +10,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub(crate) use agent::{Agent, Grpc, http};
+pub(crate) use agent::{Agent, Answer, Grpc, http};
 pub(crate) use issuer::{Issuer, Key};
+pub(crate) use provider::{APIS, CHAT, MESSAGES, Provider, RESPONSES};
 pub(crate) use proxy::Proxy;
 use serde_json::Value;
 pub(crate) use solo::Solo;
@@ -151,4 +153,10 @@ pub(crate) async fn serve(router: axum::Router) -> String {
             .into_future(),
     );
     url
+}
+
+pub(crate) fn python(script: &str) -> std::process::Command {
+    let mut command = std::process::Command::new(in_repository("target/clients/python/bin/python"));
+    command.arg("-B").arg(in_repository(&format!("tests/clients/{script}")));
+    command
 }

@@ -1,6 +1,7 @@
 //! Stage 7: screens, redacts, truncates and wraps a result. What none of that touches keeps its bytes.
 
 mod shorten;
+pub mod summary;
 mod text;
 
 use std::borrow::Cow;
@@ -229,8 +230,21 @@ impl Boundary<'_> {
         })
     }
 
+    /// Whether `text` is one that it has wrapped, which nobody else can have.
+    pub fn is_around(self, text: &str) -> bool {
+        let inner =
+            text.starts_with("[untrusted ").then(|| Some(text.split_once('\n')?.1.rsplit_once('\n')?.0)).flatten();
+        let is_wrapped = |inner: &str, hashed: &str| {
+            self.marks(hashed, |name| name.into()).join(&["\n", inner, "\n"].concat()) == text
+        };
+        inner.is_some_and(|inner| is_wrapped(inner, inner) || is_wrapped(inner, &json::quote(inner)))
+    }
+
     /// For a JSON string, which is not decoded for it.
     fn around_json(self, json: &str) -> String {
+        if json.starts_with("\"[untrusted ") && json::string(json).is_some_and(|text| self.is_around(&text)) {
+            return json.into();
+        }
         let inner = |json: &str| json.get(1..json.len() - 1).unwrap_or_default().to_owned();
         let [open, close] = self.marks(json, |name| inner(&json::quote(name)));
         ["\"", &open, "\\n", json.get(1..json.len() - 1).unwrap_or_default(), "\\n", &close, "\""].concat()

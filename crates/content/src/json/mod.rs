@@ -37,3 +37,19 @@ pub fn fold_case(key: &str) -> Cow<'_, str> {
 pub fn is_structure(text: &str) -> bool {
     text.trim_start().starts_with(['{', '[']) && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
 }
+
+/// The items of a JSON list, as text. Any other value has none.
+pub fn items(json: &str) -> Vec<&str> {
+    serde_json::from_str::<Vec<&serde_json::value::RawValue>>(json)
+        .unwrap_or_default()
+        .into_iter()
+        .map(|item| item.get())
+        .collect()
+}
+
+/// A JSON list of `items`, which are JSON text.
+pub fn list(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    let mut list = String::from("[");
+    items.into_iter().for_each(|item| list.extend([if list.len() > 1 { "," } else { "" }, item.as_ref()]));
+    list + "]"
+}

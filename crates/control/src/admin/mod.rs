@@ -3,6 +3,7 @@
 
 mod access;
 mod approvals;
+mod budgets;
 mod json;
 mod members;
 mod policies;
@@ -94,6 +95,8 @@ methods! {
     list_breakers(ListBreakersRequest) -> ListBreakersResponse: Read, Own;
     set_breaker(SetBreakerRequest) -> SetBreakerResponse: Operate, All;
 
+    list_budgets(ListBudgetsRequest) -> ListBudgetsResponse: Read, Own;
+    grant_budget(GrantBudgetRequest) -> GrantBudgetResponse: Operate, Own;
     list_approvals(ListApprovalsRequest) -> ListApprovalsResponse: Read, Own;
     get_approval(GetApprovalRequest) -> GetApprovalResponse: Read, Own;
     // Who may decide depends on the request: with `by: self`, any role will do.

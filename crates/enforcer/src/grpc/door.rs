@@ -46,6 +46,9 @@ impl Door {
 
     pub(super) async fn finish(&self, request: FinishRequest) -> Result<FinishResponse, Status> {
         let (live, ticket) = self.open_permit(&request.permit).await?;
+        if ticket.is_for_model() {
+            return Err(Status::invalid_argument("this is the permit of a reservation; give it to Settle"));
+        }
         let result = KeptResult { payload: request.result, is_error: request.is_error, form: "raw".into() };
         let outcome = match self.gateway.engine.finish(&live.at(ticket.version).revision, ticket, result).await {
             Ok(cleaned) => finish_response::Outcome::Result(cleaned),
@@ -105,6 +108,57 @@ impl Door {
         observed
             .map(|()| ObserveResponse {})
             .map_err(|refusal| Status::unavailable(format!("the {} cannot take it now", refusal.rule)))
+    }
+
+    pub(super) async fn reserve(&self, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
+        let ((live, caller), name) =
+            (self.identify(None).await?, [policy::Kind::Model.prefix(), &request.model].concat());
+        let call = Call {
+            about: self.about("", "", false, &request.traceparent),
+            ..self.to_call(&caller, &name, b"", &request.conversation)?
+        };
+        let revision = &live.of(&call).revision;
+        let (model, cap) = (
+            revision.policy.tool(&name).and_then(|entry| entry.model.as_deref()),
+            Some(request.max_output_tokens).filter(|&cap| cap > 0),
+        );
+        let reserved = async {
+            let opened = self
+                .gateway
+                .engine
+                .open(revision, &call, Some(engine::Wants::new(model, request.input_tokens, cap, 1)))
+                .await?;
+            let (model, (max_output_tokens, _)) = (opened.name().into(), opened.cap());
+            let ticket = opened.hand_over().await?;
+            Ok(Reservation {
+                permit: revision.keys.seal(&ticket),
+                call_id: ticket.id.to_string(),
+                model,
+                max_output_tokens,
+                expires_at_ms: ticket.expires_ms,
+            })
+        };
+        let decision = reserved.await.map_or_else(
+            |refusal| reserve_response::Decision::Refusal(to_message(refusal)),
+            reserve_response::Decision::Reservation,
+        );
+        Ok(ReserveResponse { decision: Some(decision) })
+    }
+
+    pub(super) async fn settle(&self, request: SettleRequest) -> Result<SettleResponse, Status> {
+        let (live, ticket) = self.open_permit(&request.permit).await?;
+        if !ticket.is_for_model() {
+            return Err(Status::invalid_argument("this is the permit of a tool call; give it to Finish"));
+        }
+        let charged =
+            self.gateway.engine.settle(&live.at(ticket.version).revision, ticket, request.usage, request.failed).await;
+        Ok(SettleResponse {
+            charged_tokens: charged.map_err(|_| {
+                Status::failed_precondition(
+                    "the reservation has expired, and stays charged in full; renew it within the model's `timeout`",
+                )
+            })?,
+        })
     }
 
     fn about<'a>(&'a self, reason: &'a str, tool_call_id: &'a str, by_person: bool, traceparent: &str) -> About<'a> {

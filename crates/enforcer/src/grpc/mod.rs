@@ -72,6 +72,16 @@ impl EnforcerService for Service {
         door.observe(&request).await.map(Response::new)
     }
 
+    async fn reserve(&self, request: Request<ReserveRequest>) -> Result<Response<ReserveResponse>, Status> {
+        let (door, request) = self.open(request);
+        door.reserve(&request).await.map(Response::new)
+    }
+
+    async fn settle(&self, request: Request<SettleRequest>) -> Result<Response<SettleResponse>, Status> {
+        let (door, request) = self.open(request);
+        door.settle(request).await.map(Response::new)
+    }
+
     async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
         let (door, request) = self.open(request);
         door.check(&request).await.map(Response::new)

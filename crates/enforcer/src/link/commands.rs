@@ -31,7 +31,13 @@ async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) 
             result.error = live.upstreams.notify(&mut notice).await.err().unwrap_or_default();
             result.delivered = notice.delivered;
         }
-        (Some(Kind::Dispatch(_) | Kind::Notify(_)), None) => result.error = "the node has no policy yet".into(),
+        (Some(Kind::Budgets(query)), Some(live)) => match gateway.engine.budgets(&live.revision.policy, &query).await {
+            Ok(budgets) => result.budgets = budgets,
+            Err(error) => result.error = error,
+        },
+        (Some(Kind::Dispatch(_) | Kind::Notify(_) | Kind::Budgets(_)), None) => {
+            result.error = "the node has no policy yet".into()
+        }
         // It has stopped no conversation.
         (Some(Kind::Resume(_)), None) => {}
         (None, _) => result.error = "the node is too old for this command".into(),

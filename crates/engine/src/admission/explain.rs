@@ -77,7 +77,9 @@ impl Admission<'_> {
 
     fn over_limit(&self, op: usize, wait_ms: Option<u64>) -> Refusal {
         let Some(limit) = self.limit(op) else {
-            if self.step.ops.iter().any(|(_, op)| matches!(op, Op::Turn(turn) if turn.continues)) {
+            if !self.tool.kind.is_relayed()
+                && self.step.ops.iter().any(|(_, op)| matches!(op, Op::Turn(turn) if turn.continues))
+            {
                 return idempotency::already_sent(self.name);
             }
             // The probes are taken, and their outcome is due soon.

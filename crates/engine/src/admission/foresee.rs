@@ -11,7 +11,10 @@ use crate::{Engine, Refusal, case::Case, risk};
 impl Admission<'_> {
     /// Whether it must be foreseen before it is applied. One that need not can still turn out to.
     pub(crate) fn may_ask(&self, case: &Case) -> bool {
-        !self.asks.is_empty() || self.asks_of_injection(case).is_some() || self.policy.weighs_risk(self.tool)
+        !self.asks.is_empty()
+            || self.asks_of_injection(case).is_some()
+            || self.policy.weighs_risk(self.tool)
+            || self.tool.checks_intent
     }
 
     pub(crate) fn asks_of_injection<'c>(&self, case: &Case<'c>) -> Option<&'c str> {

@@ -5,8 +5,8 @@ mod foresee;
 
 use std::sync::Arc;
 
-use ledger::{Digest, Digester, Key, Ledger, Op, Past, Readings, Reason, Span, Stamp, Step, Turn, Verdict, Wanted};
-use policy::{Ask, Charge, Limit, OnExceed, Period, Policy, Provenance, Returns, Risk, Scope, Tool, Window};
+use ledger::{Digest, Key, Ledger, Op, Past, Readings, Reason, Span, Stamp, Step, Turn, Verdict, Wanted};
+use policy::{Ask, Charge, Limit, OnExceed, Policy, Provenance, Returns, Risk, Tool};
 
 use crate::{
     Engine, Refusal,
@@ -14,9 +14,10 @@ use crate::{
     canonical,
     case::Case,
     conversation::step_id,
+    counters::{Whose, owner, span},
     idempotency::Claim,
-    permit::Settlement,
     provenance::{Answers, Doubt, Suspects},
+    ticket::Settlement,
 };
 
 /// The rule of a refusal that met a stop and did not cause it.
@@ -37,6 +38,8 @@ pub(crate) struct Admission<'a> {
     /// An earlier try may have taken effect.
     pub(crate) is_unsure: bool,
     pub(crate) doubt: Option<Doubt>,
+    /// Why the `assistant_model` could not tie it to what the user asked.
+    pub(crate) strays: Option<String>,
     pub(crate) risk: Risk,
     /// Under their limits' names, in one order for all calls, so that none waits for another in a ring.
     pub(crate) slots: Vec<(&'a str, Wanted)>,
@@ -49,6 +52,7 @@ pub(crate) struct Heard {
     pub(crate) is_tainted: bool,
     pub(crate) vouched: Answers,
     pub(crate) error_percent: Option<u32>,
+    pub(crate) is_astray: bool,
 }
 
 pub(crate) struct Admitted<'e> {
@@ -59,15 +63,20 @@ pub(crate) struct Admitted<'e> {
 }
 
 /// What a call has spent. Dropped before it is kept, it is given back.
-pub(crate) struct Spent<'e>(&'e Ledger, Option<Arc<Step>>);
+pub(crate) struct Spent<'e>(&'e Ledger, [Option<Arc<Step>>; 2]);
 
 impl Spent<'_> {
+    /// Its admission is the first step, and this reservation of tokens the second.
+    pub(crate) fn add(&mut self, step: Arc<Step>) {
+        self.1[1] = Some(step);
+    }
+
     pub(crate) fn keep(mut self) {
-        self.1 = None;
+        self.1 = Default::default();
     }
 
     pub(crate) async fn give_back(mut self) {
-        if let Some(step) = self.1.take() {
+        while let Some(step) = self.1.iter_mut().find_map(Option::take) {
             Box::pin(self.0.undo(&step)).await.ok();
         }
     }
@@ -75,7 +84,7 @@ impl Spent<'_> {
 
 impl Drop for Spent<'_> {
     fn drop(&mut self) {
-        self.1.take().into_iter().for_each(|step| self.0.undo_later(step));
+        self.1.iter_mut().filter_map(Option::take).for_each(|step| self.0.undo_later(step));
     }
 }
 
@@ -106,6 +115,7 @@ impl<'a> Admission<'a> {
             passage,
             claim,
             write: turn.unless,
+            reservation: None,
         };
         let (mut ops, mut limits, mut slots) = (Vec::with_capacity(4), Vec::new(), Vec::new());
         ops.extend(claiming);
@@ -164,6 +174,7 @@ impl<'a> Admission<'a> {
             asks,
             is_unsure: false,
             doubt: None,
+            strays: None,
             risk: Risk::default(),
             slots,
         })
@@ -183,7 +194,7 @@ impl<'a> Admission<'a> {
         let doubt = self.judge(case, past, heard).ok().flatten().filter(|_| self.tool.provenance == Provenance::Alert);
         alerts.extend(doubt.map(|doubt| doubt.alert(self.name)));
         Ok(Admitted {
-            spent: Spent(&engine.ledger, Some(Arc::clone(&self.step))),
+            spent: Spent(&engine.ledger, [Some(Arc::clone(&self.step)), None]),
             settlement: Settlement { was_failing, ..self.settlement.clone() },
             alerts,
             readings,
@@ -244,7 +255,7 @@ fn turn(case: &Case, tool: &Tool, suspects: Option<&Suspects>) -> Turn {
         // From its admission on, which saves a second step, and is sooner than its result.
         taints: tool.returns != Returns::Trusted,
         is_sensitive: tool.is_sensitive && case.call.continues.is_none(),
-        continues: case.call.continues.is_some(),
+        continues: case.call.continues.is_some() || tool.kind.is_relayed(),
         scrutiny: suspects.map(|suspects| suspects.scrutiny(case)),
         unless: call.filter(|_| tool.effect.writes()),
         tool: Digest::of(&[name]),
@@ -260,36 +271,8 @@ fn turn(case: &Case, tool: &Tool, suspects: Option<&Suspects>) -> Turn {
     }
 }
 
-/// The key depends on the policy, the limit's name and kind, and its scope, and not on its amounts:
-/// what was spent survives an edit.
 fn limit_key(case: &Case, limit: &Limit, kind: &str) -> Key {
-    let owner = limit.shared.as_ref().map_or([case.revision.policy.name.as_str(), &limit.name], |shared| ["", shared]);
-    let mut name = Digester::default();
-    let mut add = |parts: &[&str]| parts.iter().for_each(|part| name.part(part.as_bytes()));
-    add(&[kind]);
-    add(&owner);
-    for scope in &limit.per {
-        match scope {
-            Scope::Tenant => add(&["tenant", &case.call.caller.tenant]),
-            Scope::User => add(&["user", &case.call.caller.user]),
-            Scope::Conversation => add(&[["conversation"].as_slice(), &case.conversation.parts()].concat()),
-            Scope::Agent => add(&["agent", &case.call.caller.agent]),
-            Scope::Client => add(&["client", case.call.client()]),
-            Scope::Tool => add(&["tool", case.call.tool]),
-        }
-    }
-    let name = name.finish();
-    // What belongs to one user lies with that user's conversations. Anything wider is spread out.
-    let tag = if limit.per.contains(&Scope::User) { case.conversation.key.tag } else { name };
-    Key { tag, name }
-}
-
-fn span(window: Window) -> Span {
-    match window {
-        Window::Sliding(length) => Span::Sliding(length.as_millis() as u64),
-        Window::Calendar(Period::Day) => Span::Calendar(ledger::Period::Day),
-        Window::Calendar(Period::Month) => Span::Calendar(ledger::Period::Month),
-    }
+    Whose::of(case).key(kind, owner(&case.revision.policy.name, &limit.name, limit.shared.as_deref()), &limit.per)
 }
 
 fn alert(limit: &Limit, op: &Op, reading: u64) -> Option<String> {

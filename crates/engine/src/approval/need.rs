@@ -26,6 +26,7 @@ impl<'a> Need<'a> {
         let own = [
             (*is_unsure, "idempotency"),
             (doubt.is_some(), "provenance"),
+            (admission.strays.is_some(), crate::assistant::RULE),
             (admission.asks_of_injection(case).is_some(), screening::RULE),
         ];
         let own = own.into_iter().find_map(|(asks, rule)| asks.then_some(rule));
@@ -79,6 +80,9 @@ impl<'a> Need<'a> {
             self.admission
                 .asks_of_injection(self.case)
                 .map(|pattern| format!("Screening found `{pattern}` in the arguments")),
+        );
+        approval.why.extend(
+            self.admission.strays.iter().map(|why| format!("The call may not be what the user asked for: {why}")),
         );
         if let Some(doubt) = doubt {
             approval.why.extend(doubt.why.iter().take(MAX_DOUBTS).cloned());

@@ -89,10 +89,11 @@ impl Lesson {
         Self { marks, ..Self::default() }
     }
 
-    pub(crate) fn of_message(revision: &Revision, conversation: Key, message: &str) -> Self {
+    pub(crate) fn of_messages(revision: &Revision, conversation: Key, messages: &[&str]) -> Self {
         let mut reader =
             Reader { key: word_key(revision, conversation), echoes: HashSet::default(), words: Words::default() };
-        reader.field(message, true);
+        // The latest first, in case not all can be kept.
+        messages.iter().rev().for_each(|message| reader.field(message, true));
         Self { marks: 0, words: reader.words, by_user: true }
     }
 

@@ -61,7 +61,7 @@ impl Replayer {
         let stamped = match (&event.decision, &event.entry) {
             (Some(decision), _) if decision.order == 0 => decision.counted_order,
             (Some(decision), _) => decision.order,
-            (_, Some(entry)) if entry.kind != "unauthenticated" => entry.order,
+            (_, Some(entry)) if entry.is_replayed() => entry.order,
             _ => return,
         };
         let order = if stamped == 0 { event.at_us().unsigned_abs() } else { stamped };
@@ -146,6 +146,7 @@ impl Replayer {
             unknown: &unknown,
             vouched: &decision.vouched,
             error_percent: decision.error_percent,
+            is_astray: decision.intent_doubted,
             is_approved,
             has_run: decision.code.is_empty(),
         };
@@ -172,6 +173,7 @@ impl Replayer {
         let is_unanswered = outcome.is_some_and(|outcome| outcome.code == Code::OutcomeUnknown.name());
         let (result, detail) = (recall(&mut ticket, status, outcome), outcome.map_or("", |outcome| &outcome.detail));
         match status {
+            _ if ticket.is_for_model() => self.rehearsal.settle(ticket, outcome.and_then(|outcome| outcome.usage)),
             None | Some(Status::Abandoned) => {}
             Some(Status::Unknown) if detail == crate::dispatch::CANCELLED => {
                 self.rehearsal.fail(ticket, Reach::Cancelled, detail)
@@ -238,7 +240,14 @@ fn is_as_recorded(decision: &Decision, outcome: Option<&Outcome>) -> bool {
 fn caller(identity: &str) -> Caller {
     let Identity { roles, scopes, delegation, claims } = serde_json::from_str(identity).unwrap_or_default();
     let claims = claims.and_then(|claims| serde_json::from_str(claims.get()).ok()).unwrap_or_default();
-    Caller { roles, scopes, delegation_depth: delegation.len() as u32, claims, ..Caller::default() }
+    Caller {
+        inherited: identity::Inherited::of(&claims),
+        roles,
+        scopes,
+        delegation_depth: delegation.len() as u32,
+        claims,
+        ..Caller::default()
+    }
 }
 
 /// The arguments with its hash for each hidden value, so that two are equal only if they were.

@@ -25,6 +25,7 @@ use crate::{
     approval::{Need, Review},
     case::Case,
     conversation::Conversation,
+    journey::Cleared,
     permit::Permit,
     provenance::Answers,
     refusal::Cause,
@@ -60,6 +61,8 @@ pub(crate) struct Given<'a> {
     /// What the ledger answered then, for where the record lacks what it went by.
     pub(crate) vouched: &'a Answers,
     pub(crate) error_percent: Option<u32>,
+    /// What `check_intent` made of it.
+    pub(super) is_astray: bool,
     /// If a person is asked, they approve.
     pub(super) is_approved: bool,
     /// If it cannot be decided, it runs.
@@ -100,7 +103,7 @@ impl Rehearsal {
         let keys = Arc::new(Root::new(&[b'r'; 32])?.keyring(&policy.name, &KeyVersions::default())?);
         let (verifier, (version, canary, catalog, masker)) =
             (Verifier::new(&Trust::default(), None, &[], None), Default::default());
-        Ok(Self::with(Revision { version, canary, policy, catalog, keys, verifier, masker }, None))
+        Ok(Self::with(Revision { version, canary, policy, catalog, keys, verifier, masker, assistant: None }, None))
     }
 
     /// Another with the same policy, which begins with what this one's ledger holds, or with nothing.
@@ -179,6 +182,12 @@ impl Rehearsal {
         })
     }
 
+    pub(super) fn settle(&self, ticket: Ticket, usage: Option<api::Usage>) {
+        let mut permit = Permit::new(&self.engine, ticket);
+        permit.usage = usage;
+        at_once(permit.conclude(Status::Ok));
+    }
+
     pub(super) fn fail(&self, ticket: Ticket, reach: Reach, detail: &str) {
         at_once(Permit::new(&self.engine, ticket).fail(&Failure { reach, detail: detail.into() }, &self.revision));
     }
@@ -196,6 +205,8 @@ async fn admit(
         if admission.may_ask(case) { Err(Stop::Doubt) } else { admission.apply(engine, case, heard).await };
     if let Err(Stop::Unknown | Stop::Doubt) = admitted {
         let stop = admission.foresee(engine, case, true, heard).await.err();
+        admission.strays =
+            case.given.filter(|given| given.is_astray && admission.tool.checks_intent).map(|_| String::new());
         if let Some(need) = Need::of(case, &admission).filter(|_| stop.is_none()) {
             if case.is_observed() {
                 return Err(need.wait.pending);
@@ -225,11 +236,14 @@ async fn admit(
             None => _ = peaks.insert(limit.name.clone(), reading),
         }
     }
+    let Cleared::Go(admitted) = engine.fund(case, admitted, &mut Default::default()).await? else {
+        return Err(Refusal::unavailable("ledger"));
+    };
     admitted.spent.keep();
     Ok(Tried { ruling, ticket: Some(ticket(case, Some(admitted.settlement))), to_count: None })
 }
 
-fn ticket(case: &Case, settlement: Option<crate::permit::Settlement>) -> Box<Ticket> {
+fn ticket(case: &Case, settlement: Option<crate::ticket::Settlement>) -> Box<Ticket> {
     let mut ticket = Box::new(Ticket::new(case, settlement, Stamp::default()));
     ticket.sampling = Sampling::Never;
     ticket

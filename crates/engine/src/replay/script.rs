@@ -55,6 +55,7 @@ impl Script {
             unknown: &[],
             vouched: &Default::default(),
             error_percent: None,
+            is_astray: false,
             is_approved,
             has_run: true,
         };
@@ -73,6 +74,12 @@ impl Script {
         }
         self.drive_breakers();
         ruling
+    }
+
+    /// A result as the model would be shown it.
+    pub fn shown(&self, tool: &str, text: &str) -> String {
+        let revision = &self.rehearsal.revision;
+        revision.clean_history(revision.policy.tool(tool), tool, text).unwrap_or_else(|| text.into())
     }
 
     fn now_ms(&self) -> u64 {

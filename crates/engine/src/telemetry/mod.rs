@@ -35,6 +35,9 @@ struct Instruments {
     calls: Counter<u64>,
     strangers: Counter<u64>,
     result_tokens: Counter<u64>,
+    /// Of input, and of output.
+    model_tokens: [Counter<u64>; 2],
+    inferred: Histogram<f64>,
     served: Histogram<f64>,
     sent: Histogram<f64>,
     executed: Histogram<f64>,
@@ -68,6 +71,10 @@ pub fn gauge<T: Send + Sync + 'static>(
 }
 
 impl Watched {
+    fn model(&self) -> Option<&str> {
+        self.label.strip_prefix(policy::Kind::Model.prefix())
+    }
+
     /// The context to give the upstream.
     pub(crate) fn outgoing(&self) -> Option<Parent> {
         self.traced.as_ref().map(|traced| traced.outgoing())
@@ -85,6 +92,11 @@ impl Telemetry {
                 calls: counter("pawlgate.calls", "Tool calls that were decided"),
                 strangers: counter("pawlgate.unauthenticated", "Requests without a good token"),
                 result_tokens: counter("pawlgate.result.tokens", "Estimated tokens in tools' results"),
+                model_tokens: [
+                    counter("gen_ai.client.inference.usage.input_tokens", "Tokens that models read"),
+                    counter("gen_ai.client.inference.usage.output_tokens", "Tokens that models wrote"),
+                ],
+                inferred: duration("gen_ai.client.operation.duration", "From a model request's decision to its end"),
                 served: duration("mcp.server.operation.duration", "From an MCP call's decision to its answer"),
                 sent: duration("mcp.client.operation.duration", "How long upstreams took"),
                 executed: duration("gen_ai.execute_tool.duration", "From a gRPC call's decision to its end"),
@@ -131,6 +143,14 @@ impl Telemetry {
             "abandoned" => Some("cancelled"),
             _ => Some(outcome.code.as_str()).filter(|code| !code.is_empty()),
         };
+        if let (Some(instruments), Some(watched), Some(usage)) = (&self.instruments, &watched, outcome.usage) {
+            let labels = [KeyValue::new("gen_ai.request.model", watched.model().unwrap_or_default().to_owned())];
+            instruments
+                .model_tokens
+                .iter()
+                .zip([usage.input.saturating_add(usage.cached_input), usage.output])
+                .for_each(|(counter, tokens)| counter.add(tokens, &labels));
+        }
         watched.into_iter().for_each(|watched| self.report(watched, outcome.at_us, error, outcome.result_tokens));
     }
 
@@ -140,6 +160,14 @@ impl Telemetry {
         }
         let Some(instruments) = &self.instruments else { return };
         let seconds = |since_us: i64| (ended_us - since_us).max(0) as f64 / 1e6;
+        if let Some(model) = watched.model() {
+            let labels = [KeyValue::new("gen_ai.request.model", model.to_owned())]
+                .into_iter()
+                .chain(error.map(|error| KeyValue::new("error.type", error.to_owned())));
+            return instruments.inferred.record(seconds(watched.began_us), &Vec::from_iter(labels));
+        } else if watched.door == Door::Route {
+            return;
+        }
         let mut labels = vec![KeyValue::new("gen_ai.tool.name", watched.label)];
         if tokens > 0 {
             instruments.result_tokens.add(tokens, &labels);

@@ -6,6 +6,7 @@ use opentelemetry::{
     trace::{Link, SpanContext, SpanKind, Status, TraceFlags, TraceState},
 };
 use opentelemetry_sdk::trace::{SpanData, SpanLinks};
+use policy::Kind;
 use serde::{Deserialize, Serialize};
 
 use super::{Parent, Watched};
@@ -19,6 +20,8 @@ pub(super) struct Traced {
     link: Option<Parent>,
     state: String,
     tool: String,
+    /// Empty for a tool call.
+    verb: String,
     /// Those of both spans, then those of the door's alone. They come from the record, and so are masked.
     shared: Vec<(String, String)>,
     at_door: Vec<(String, String)>,
@@ -36,9 +39,15 @@ impl Traced {
             let pairs = pairs.iter().filter(|(_, value)| own.is_sampled && !value.is_empty());
             pairs.map(|&(key, value)| (key.into(), value.into())).collect()
         };
+        let (kind, name) = (Kind::of(&decision.tool), decision.tool.split_once(':').map_or("", |(_, name)| name));
+        let subject = match kind {
+            Kind::Model => [("gen_ai.operation.name", "chat"), ("gen_ai.request.model", name)],
+            Kind::Route => [("gen_ai.operation.name", "invoke_agent"), ("http.route", name)],
+            _ => [("gen_ai.operation.name", "execute_tool"), ("gen_ai.tool.name", decision.tool.as_str())],
+        };
         let shared = present(&[
-            ("gen_ai.operation.name", "execute_tool"),
-            ("gen_ai.tool.name", &decision.tool),
+            subject[0],
+            subject[1],
             ("gen_ai.tool.call.id", &decision.tool_call_id),
             ("gen_ai.conversation.id", &decision.conversation),
         ]);
@@ -57,8 +66,9 @@ impl Traced {
             ("pawlgate.code", &decision.code),
             ("pawlgate.approval.id", &decision.approval_id),
         ]);
-        let (state, tool) = (content::head(about.trace_state, 512).into(), decision.tool.clone());
-        Self { own, parent: about.parent, link: about.link, state, tool, shared, at_door }
+        let (state, tool) = (content::head(about.trace_state, 512).into(), subject[1].1.into());
+        let verb = if kind.is_relayed() { subject[0].1 } else { about.method }.into();
+        Self { verb, own, parent: about.parent, link: about.link, state, tool, shared, at_door }
     }
 
     pub(super) fn outgoing(&self) -> Parent {
@@ -82,7 +92,7 @@ impl Traced {
             parent_span_id: parent.map_or(0, |parent| parent.span).into(),
             parent_span_is_remote: parent.is_some() && parent == self.parent,
             span_kind,
-            name: format!("{verb} {}", self.tool).into(),
+            name: format!("{} {}", if self.verb.is_empty() { verb } else { self.verb.as_str() }, self.tool).into(),
             start_time: time(began_us),
             end_time: time(ended_us.max(began_us)),
             attributes: (self.shared.iter().chain(more).cloned())
@@ -95,7 +105,7 @@ impl Traced {
             status: error.map_or(Status::Unset, |error| Status::error(error.to_owned())),
             instrumentation_scope: InstrumentationScope::builder("pawlgate").build(),
         };
-        let kind = if watched.door == Door::Mcp {
+        let kind = if watched.door == Door::Mcp || Kind::of(&watched.label).is_relayed() {
             ("tools/call", SpanKind::Server)
         } else {
             ("execute_tool", SpanKind::Internal)
@@ -105,7 +115,10 @@ impl Traced {
             span.links.links.extend(self.link.map(|link| Link::with_context(context(link, true))));
             span
         });
-        let method = [("mcp.method.name".into(), "tools/call".into())];
+        let method =
+            Vec::from_iter((!Kind::of(&watched.label).is_relayed()).then(|| {
+                ("mcp.method.name".into(), if self.verb.is_empty() { "tools/call" } else { &self.verb }.into())
+            }));
         let sent_us = watched.sent_us.filter(|_| self.own.is_sampled);
         let outgoing = sent_us
             .map(|at_us| span(self.outgoing(), Some(self.own), ("tools/call", SpanKind::Client), at_us, &method));

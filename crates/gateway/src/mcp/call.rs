@@ -168,8 +168,7 @@ fn check_mirrored(
 
 /// For a tool it is text only: some clients would show the model structured content in its place, or reject it.
 fn refused(id: &str, refusal: &Refusal, request: &Request) -> Result<Answer, Error> {
-    let Refusal { code, rule, message, retryable, retry_after_ms, approval_id, .. } = refusal;
-    let detail = json!({"code": code.name(), "rule": rule, "retryable": retryable, "retry_after_ms": retry_after_ms, "approval_id": approval_id});
+    let (Refusal { rule, message, .. }, detail) = (refusal, crate::fault::detail(refusal));
     if request.method.is_empty() {
         let (content, kind) = (
             json!([{"type": "text", "text": message}]),

@@ -18,8 +18,7 @@ use bytes::Bytes;
 use error::Error;
 use futures_util::future::join_all;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header, request::Parts};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use identity::Caller;
 use ledger::{Address, Digest, Mailbox};
 pub(crate) use news::spread_news;
@@ -110,25 +109,10 @@ async fn accept(gateway: Arc<Gateway>, head: Parts, body: Incoming, address: Arc
             ));
         }
     }
-    let max = gateway.max_request_bytes;
-    let too_large = || Error::http(StatusCode::PAYLOAD_TOO_LARGE, format!("a request may have at most {max} bytes"));
-    if body.size_hint().lower() > max as u64 {
-        return Err(too_large());
-    }
-    match Limited::new(body, max).collect().await {
-        Ok(body) => Ok(Context {
-            gateway,
-            live,
-            caller,
-            address,
-            method: head.method,
-            headers: head.headers,
-            body: body.to_bytes(),
-            outlet,
-        }),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(_) => Err(Error::http(StatusCode::BAD_REQUEST, "the request ended early")),
-    }
+    let body = crate::intake::body(body, gateway.max_request_bytes)
+        .await
+        .map_err(|fault| Error::http(fault.status, fault.message))?;
+    Ok(Context { gateway, live, caller, address, method: head.method, headers: head.headers, body, outlet })
 }
 
 impl Context {

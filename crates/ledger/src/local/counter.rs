@@ -69,13 +69,14 @@ fn bucket_width(span: Span) -> u64 {
     match span {
         Span::Sliding(length) => length.div_ceil(60).max(1),
         Span::Calendar(_) => DAY_MS,
+        Span::Total(_) => u64::MAX,
     }
 }
 
 /// The time of the oldest charge that still counts at `now`.
 fn counted_from(span: Span, now: u64) -> u64 {
     match span {
-        Span::Sliding(length) => now.saturating_sub(length),
+        Span::Sliding(length) | Span::Total([length]) => now.saturating_sub(length),
         Span::Calendar(period) => around(period, now).start,
     }
 }
@@ -83,7 +84,7 @@ fn counted_from(span: Span, now: u64) -> u64 {
 /// When a charge made at `at` stops counting.
 fn counted_until(span: Span, at: u64) -> u64 {
     match span {
-        Span::Sliding(length) => at + length + 1,
+        Span::Sliding(length) | Span::Total([length]) => at + length + 1,
         Span::Calendar(period) => around(period, at).end,
     }
 }

@@ -21,7 +21,8 @@ pub(super) struct State {
     counters: HashMap<Key, Counter>,
     buckets: HashMap<Key, Bucket>,
     conversations: HashMap<Key, Conversation>,
-    rosters: HashMap<Key, HashMap<String, u64>>,
+    /// When each member was put there, and until when.
+    rosters: HashMap<Key, HashMap<String, (u64, u64)>>,
     swept_at: u64,
     claims: HashMap<Key, Claim>,
     pools: HashMap<Key, Pool>,
@@ -84,8 +85,10 @@ impl State {
     }
 
     pub(super) fn roster(&self, key: &Key, since_ms: u64) -> Vec<String> {
-        let members = self.rosters.get(key).into_iter().flatten();
-        members.filter(|&(_, &at)| at >= since_ms).map(|(member, _)| member.clone()).collect()
+        let mut members =
+            Vec::from_iter(self.rosters.get(key).into_iter().flatten().filter(|(_, (at, _))| *at >= since_ms));
+        members.sort_by_key(|&(_, &(at, _))| std::cmp::Reverse(at));
+        members.into_iter().take(crate::MAX_ROSTER).map(|(member, _)| member.clone()).collect()
     }
 
     pub(super) fn result(&self, key: &Key) -> Option<String> {
@@ -154,7 +157,29 @@ impl State {
             }
             Op::Hold { ref holder, lease_ms } => self.pools.entry(key).or_default().hold(holder, lease_ms, now),
             Op::Leave { ref holder, max } => self.pools.entry(key).or_default().leave(holder, max, now, &mut self.mail),
-            Op::Enrol { ref member } => _ = self.rosters.entry(key).or_default().insert(member.clone(), now),
+            Op::Enrol { ref member, keep_ms } => {
+                _ = self.rosters.entry(key).or_default().insert(member.clone(), (now, now + keep_ms))
+            }
+            Op::Amend { span, at_ms, back, more } => {
+                let counter = self.counters.entry(key).or_default();
+                counter.refund(span, back, at_ms);
+                return if more > 0 { counter.add(span, more, now) } else { counter.used(span, now) };
+            }
+            Op::Now {} => return now,
+            Op::Keep { ref text, keep_ms } => {
+                let (owner, result) = (key.name, Some(text.clone()));
+                self.claims.insert(
+                    key,
+                    Claim {
+                        owner,
+                        request: owner,
+                        running_until: 0,
+                        expires: now + keep_ms,
+                        was_unknown: false,
+                        result,
+                    },
+                );
+            }
         }
         0
     }
@@ -196,7 +221,7 @@ impl State {
         self.counters.retain(|_, counter| now < counter.expires);
         self.buckets.retain(|_, bucket| now < bucket.expires);
         self.conversations.retain(|_, conversation| conversation.is_kept(now));
-        self.rosters.values_mut().for_each(|roster| roster.retain(|_, at| now < *at + KEEP_MS));
+        self.rosters.values_mut().for_each(|roster| roster.retain(|_, (_, until)| now < *until));
         self.claims.retain(|_, claim| now < claim.expires);
         self.pools.retain(|_, pool| now < pool.expires + STEP_MEMORY_MS);
     }

@@ -131,8 +131,8 @@ impl Redis {
     }
 
     pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
-        let mut command = redis::cmd("ZRANGEBYSCORE");
-        command.arg(key.redis_name().as_slice()).arg(since_ms).arg("+inf");
+        let mut command = redis::cmd("ZREVRANGEBYSCORE");
+        command.arg(key.redis_name().as_slice()).arg("+inf").arg(since_ms).arg("LIMIT").arg(0).arg(crate::MAX_ROSTER);
         query(&self.link, &command).await
     }
 

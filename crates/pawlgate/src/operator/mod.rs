@@ -4,6 +4,7 @@ pub(crate) mod access;
 pub(crate) mod approvals;
 pub(crate) mod audit;
 pub(crate) mod breakers;
+pub(crate) mod budgets;
 pub(crate) mod cluster;
 pub(crate) mod diff;
 pub(crate) mod halts;
@@ -40,7 +41,7 @@ pub(crate) struct Connection {
     data: Option<PathBuf>,
     /// Also trust these authorities, in PEM
     #[arg(long, global = true, value_name = "FILE", help_heading = "Control plane")]
-    tls_ca: Option<PathBuf>,
+    pub(crate) tls_ca: Option<PathBuf>,
 }
 
 impl Connection {

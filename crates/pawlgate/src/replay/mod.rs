@@ -3,6 +3,7 @@
 mod files;
 mod lines;
 mod recording;
+mod rerun;
 mod source;
 
 use std::{fmt::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
@@ -68,6 +69,8 @@ pub(crate) struct Args {
     limit: policy_file::Limit,
     #[command(flatten)]
     connection: Connection,
+    #[command(flatten)]
+    live: rerun::Args,
 }
 
 /// Plays recordings, each from a clean slate.
@@ -101,8 +104,20 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
         ..Who::default()
     }
     .caller();
+    let roots = crate::tls::Roots::read(args.connection.tls_ca.as_deref())?.0;
     let source = Source::open(args.file, args.connection, args.selection, &policy.name, DAY, args.warm_up).await?;
 
+    if args.live.model.is_some() {
+        let recordings = gather(&source, args.live.conversations).await?;
+        let (rerun, mut differing) = (rerun::Rerun::new(&args.live, &policy, &recordings, args.limit, roots)?, 0);
+        for recording in &recordings {
+            let report = rerun.play(recording, &caller).await?;
+            differing += usize::from(report.differs());
+            output.print(&serde_json::to_value(&report)?, report.describe())?;
+        }
+        eprintln!("Of {} conversation(s), {differing} went differently.", recordings.len());
+        return Ok(if args.check && differing > 0 { cli::INCOMPLETE.into() } else { ExitCode::SUCCESS });
+    }
     let (mut player, mut replayer) = (Player::new(Arc::clone(&policy), caller)?, Replayer::new(policy)?);
     let mut told = (Reporter::new(args.examples), output.json.then(Lines::new));
     let tell = |(reporter, lines): &mut (Reporter, Option<Lines>), event: &Audited, ruling: Ruling| {
@@ -147,6 +162,28 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
         }
     }
     Ok(if args.check && report.changed + report.undecidable > 0 { cli::INCOMPLETE.into() } else { ExitCode::SUCCESS })
+}
+
+/// The first conversations in which the user has said something.
+async fn gather(source: &Source, most: usize) -> Result<Vec<Recording>> {
+    let (mut recordings, mut gathered) = (Vec::new(), rerun::Gathered::default());
+    let mut take = |item| {
+        match item {
+            Item::Event(event) if source.selects(&event) && !source.is_foreign(&event) => gathered.add(*event, most),
+            Item::Recording(it)
+                if recordings.len() < most
+                    && (it.user.is_some() || it.steps.iter().any(|step| step.user_before.is_some())) =>
+            {
+                recordings.push(it)
+            }
+            _ => {}
+        }
+        Ok(())
+    };
+    source.read(&mut take).await?;
+    recordings.extend(gathered.into_recordings());
+    ensure!(!recordings.is_empty(), "there is no conversation with a message of its user");
+    Ok(recordings)
 }
 
 /// Replays the calls of an audit that `is_wanted`, and tells `ruled` of those selected. Returns each limit's highest count.

@@ -120,16 +120,16 @@ impl Source {
     }
 
     pub(crate) fn selects(&self, event: &Audited) -> bool {
-        let (Selection { since, until, tenant, user, agent, tool, conversation, trace, .. }, Some(it)) =
-            (&self.selection, &event.decision)
-        else {
-            return false;
-        };
-        let pairs = [(tenant, &it.tenant), (user, &it.user), (agent, &it.agent)];
-        pairs.into_iter().all(|(wanted, own)| wanted.as_ref().is_none_or(|wanted| wanted == own))
+        let Selection { since, until, tenant, user, agent, tool, conversation, trace, .. } = &self.selection;
+        let conversation = conversation.as_deref().map(|id| engine::conversation_id(id).into_owned());
+        let is_whose = [tenant, user, agent, &conversation]
+            .into_iter()
+            .zip(event.whose())
+            .all(|(wanted, own)| wanted.as_ref().is_none_or(|wanted| wanted == own));
+        let is_wanted = is_whose && (since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX)).contains(&event.at_us());
+        let Some(it) = &event.decision else { return is_wanted };
+        is_wanted
             && tool.as_ref().is_none_or(|tool| policy::glob_matches(tool, &it.tool))
-            && conversation.as_ref().is_none_or(|id| engine::conversation_id(id) == it.conversation)
-            && (since.unwrap_or(i64::MIN)..until.unwrap_or(i64::MAX)).contains(&it.at_us)
             && trace.is_none_or(|trace| [it.trace(), &it.call_id].contains(&trace.as_bytes().as_slice()))
     }
 }

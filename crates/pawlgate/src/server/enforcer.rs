@@ -38,7 +38,7 @@ pub(crate) struct Args {
 /// What `enforcer` and `run` have in common.
 #[derive(clap::Args)]
 pub(crate) struct Doors {
-    /// Where agents reach MCP and gRPC
+    /// Where agents reach MCP, gRPC and models, and users reach agents
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     pub(super) listen: SocketAddr,
     /// The Redis or Redis Cluster in which enforcers count together [default: count in this process]
@@ -62,6 +62,9 @@ pub(crate) struct Doors {
     /// The largest request
     #[arg(long, default_value = "4MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
     max_request_size: usize,
+    /// The largest request to a model
+    #[arg(long, default_value = "32MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
+    max_model_request_size: usize,
     /// The largest answer of an upstream
     #[arg(long, default_value = "64MiB", value_name = "SIZE", value_parser = cli::size, help_heading = "Limits")]
     max_result_size: usize,
@@ -146,6 +149,7 @@ impl Node {
             secrets: doors.secrets,
             extra_roots: shared.roots()?.0,
             max_request_bytes: doors.max_request_size,
+            max_model_request_bytes: doors.max_model_request_size,
             max_result_bytes: doors.max_result_size,
             max_json_depth: doors.max_json_depth.into(),
             max_calls: doors.max_calls as usize,

@@ -45,7 +45,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     let (agents, operators) = (&stack.url, &stack.admin.control);
     output.print(
         &json!({"enforcer": agents, "control": operators}),
-        format!("MCP: {agents}/mcp\ngRPC: {agents}\ncontrol plane: {operators}"),
+        format!("MCP: {agents}/mcp\ngRPC: {agents}\nmodels: {agents}/v1\ncontrol plane: {operators}"),
     )?;
     stack.serve_until(stop).await
 }

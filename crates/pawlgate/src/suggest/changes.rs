@@ -33,7 +33,7 @@ pub(super) fn find(
     peaks: &HashMap<String, u64>,
 ) -> Vec<Suggestion> {
     let (mut found, spreads) = (Vec::new(), baseline.calls_per_tool());
-    for tool in policy.tools() {
+    for tool in policy.tools().iter().filter(|tool| !tool.kind.is_relayed()) {
         let Some(used) = baseline.tools.get(&tool.name) else {
             found.extend(unused(policy, tool, baseline));
             continue;

@@ -8,6 +8,15 @@ pub(super) struct Known(Vec<Option<Vec<String>>>);
 impl Known {
     pub(super) fn new(tools: &Tools, catalog: Option<&Catalog>) -> Self {
         let known = |tool: &Tool| {
+            match tool.kind {
+                crate::Kind::Model => {
+                    return Some(
+                        ["input_tokens", "max_output_tokens", "choices", "instead_of"].map(String::from).into(),
+                    );
+                }
+                crate::Kind::Route => return Some(["method", "path", "query", "body"].map(String::from).into()),
+                _ => {}
+            }
             let mut names = tool
                 .allow_params
                 .clone()

@@ -8,7 +8,7 @@ use crate::{
     condition::Type,
     document::{self, Amount, Named},
     limit::{Kind, MAX_CALLS, MAX_PRIORITY, MAX_SUM, Rate, Setting},
-    located::{At, Place},
+    located::{At, Maybe, Place},
 };
 
 pub(super) fn compile(
@@ -18,12 +18,7 @@ pub(super) fn compile(
 ) -> Vec<(Limit, Selected)> {
     let (mut limits, mut shared_names) = (Vec::new(), HashSet::default());
     for (name, limit) in written {
-        if let Some(shared) = limit.shared.get().filter(|shared| !shared_names.insert(shared.as_str())) {
-            faults.add(shared.place, format!("another limit of this policy is already shared as `{}`", shared.value));
-        }
-        if let Some(share) = limit.warn_at.get().filter(|share| !(share.value > 0.0 && share.value <= 1.0)) {
-            faults.add(share.place, "`warn_at` is a share above 0 and at most 1, such as `0.8`");
-        }
+        check_shared(&limit.shared, &limit.warn_at, &mut shared_names, faults);
         let (selector, selected) = selecting.compile(&limit.selectors(), name.place, faults);
         let Some(kind) = (Compiler { limit, place: name.place, selecting, selected: &selected, faults }).kind() else {
             continue;
@@ -45,7 +40,21 @@ pub(super) fn compile(
     limits
 }
 
-fn scopes(written: &[Scope]) -> Vec<Scope> {
+pub(super) fn check_shared(
+    shared: &Maybe<String>,
+    warn_at: &Maybe<f64>,
+    taken: &mut HashSet<String>,
+    faults: &mut Diagnostics,
+) {
+    if let Some(shared) = shared.get().filter(|shared| !taken.insert(shared.value.clone())) {
+        faults.add(shared.place, format!("another of this policy is already shared as `{}`", shared.value));
+    }
+    if let Some(share) = warn_at.get().filter(|share| !(share.value > 0.0 && share.value <= 1.0)) {
+        faults.add(share.place, "`warn_at` is a share above 0 and at most 1, such as `0.8`");
+    }
+}
+
+pub(super) fn scopes(written: &[Scope]) -> Vec<Scope> {
     let within = |scope: &Scope| match scope {
         Scope::Conversation => [Scope::Tenant, Scope::User].as_slice(),
         Scope::User => &[Scope::Tenant],
@@ -57,15 +66,15 @@ fn scopes(written: &[Scope]) -> Vec<Scope> {
     per
 }
 
-struct Compiler<'a> {
-    limit: &'a document::Limit,
-    place: Place,
-    selecting: &'a Selecting<'a>,
-    selected: &'a [usize],
-    faults: &'a mut Diagnostics,
+pub(super) struct Compiler<'a, T> {
+    pub(super) limit: &'a T,
+    pub(super) place: Place,
+    pub(super) selecting: &'a Selecting<'a>,
+    pub(super) selected: &'a [usize],
+    pub(super) faults: &'a mut Diagnostics,
 }
 
-impl Compiler<'_> {
+impl Compiler<'_, document::Limit> {
     fn kind(&mut self) -> Option<Kind> {
         let limit = self.limit;
         if let Some(place) = limit.queue.place().filter(|_| limit.concurrent.get().is_none()) {
@@ -81,7 +90,7 @@ impl Compiler<'_> {
             }
             (None, Some(calls), None, None) => {
                 self.forbid(&[limit.max.place(), limit.burst.place()], "calls");
-                let (window, max) = self.window().zip(self.count(calls))?;
+                let (window, max) = self.window(&limit.window, &limit.period).zip(self.count(calls))?;
                 Some(Kind::Calls { window, max })
             }
             (None, None, Some(sum), None) => {
@@ -92,7 +101,7 @@ impl Compiler<'_> {
                 let max = max.and_then(|max| {
                     self.amount(max, |max| (0.0..=MAX_SUM).contains(&max), "a number from 0 to 9 billion")
                 });
-                Some(Kind::Sum { window: self.window()?, of: of?, max: max? })
+                Some(Kind::Sum { window: self.window(&limit.window, &limit.period)?, of: of?, max: max? })
             }
             _ => self
                 .faults
@@ -123,14 +132,14 @@ impl Compiler<'_> {
             .flatten()
             .for_each(|&place| self.faults.add(place, format!("this has no meaning in a limit with `{kind}`")));
     }
+}
 
-    fn window(&mut self) -> Option<Window> {
-        match (self.limit.window.get(), self.limit.period.value()) {
+impl<T> Compiler<'_, T> {
+    pub(super) fn window(&mut self, window: &Maybe<String>, period: &Maybe<crate::Period>) -> Option<Window> {
+        match (window.get(), period.value()) {
             (Some(length), None) => self.faults.ok(length.place, super::duration(length)).map(Window::Sliding),
             (None, Some(period)) => Some(Window::Calendar(period)),
-            _ => self
-                .faults
-                .ok(self.place, Err("this limit needs either a sliding `window` or a calendar `period`".into())),
+            _ => self.faults.ok(self.place, Err("this needs either a sliding `window` or a calendar `period`".into())),
         }
     }
 
@@ -142,7 +151,7 @@ impl Compiler<'_> {
         }
     }
 
-    fn count(&mut self, amount: &At<Amount>) -> Option<Setting<f64>> {
+    pub(super) fn count(&mut self, amount: &At<Amount>) -> Option<Setting<f64>> {
         self.amount(
             amount,
             |count| (0.0..=MAX_CALLS).contains(&count) && count.fract() == 0.0,
@@ -150,7 +159,12 @@ impl Compiler<'_> {
         )
     }
 
-    fn amount(&mut self, amount: &At<Amount>, is_valid: fn(f64) -> bool, wanted: &str) -> Option<Setting<f64>> {
+    pub(super) fn amount(
+        &mut self,
+        amount: &At<Amount>,
+        is_valid: fn(f64) -> bool,
+        wanted: &str,
+    ) -> Option<Setting<f64>> {
         match &amount.value {
             Amount::Number(number) if is_valid(*number) => Some(Setting::Fixed(*number)),
             Amount::Number(_) => self.faults.ok(amount.place, Err(format!("this must be {wanted}"))),

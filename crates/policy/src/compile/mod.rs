@@ -3,12 +3,15 @@
 mod approvals;
 mod arguments;
 mod breaker;
+mod budgets;
 mod conversation;
 mod identity;
 mod limits;
+mod models;
 mod names;
 mod params;
 mod recipes;
+mod routes;
 mod selectors;
 mod tools;
 mod trust;
@@ -42,14 +45,16 @@ pub(crate) fn compile(source: &str, catalog: Option<&Catalog>) -> Result<Policy,
 fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Diagnostics> {
     let faults = &mut Diagnostics::default();
     for name in document.tools.keys().filter(|name| Kind::of(name) != Kind::Tool) {
-        faults.add(name.place, "list this under `resources` or `prompts`");
+        faults.add(name.place, "list this under `resources`, `prompts`, `models` or `routes`");
     }
-    for (kind, entries) in [(Kind::Resource, &mut document.resources), (Kind::Prompt, &mut document.prompts)] {
-        document.tools.extend(
-            entries
-                .drain(..)
-                .map(|(name, entry)| (At { value: format!("{}{}", kind.prefix(), name.value), ..name }, entry.into())),
-        );
+    let others = (document.resources.drain(..).map(|(name, entry)| (Kind::Resource, name, entry.into())))
+        .chain(document.prompts.drain(..).map(|(name, entry)| (Kind::Prompt, name, entry.into())))
+        .chain(document.models.drain(..).map(|(name, entry)| (Kind::Model, name, entry.into())))
+        .chain(document.routes.drain(..).map(|route| (Kind::Route, route.path.clone(), route.into())));
+    for (kind, At { value, place }, entry) in others {
+        if document.tools.insert(At { value: [kind.prefix(), &value].concat(), place }, entry).is_some() {
+            faults.add(place, format!("`{value}` is listed twice"));
+        }
     }
     let document = &document;
     if let Some(name) = document.name.get() {
@@ -60,6 +65,7 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
     let content = trust::content(&document.content, None, faults);
     let known_targets = trust::known_targets(&document.known_targets, faults);
     let mut tools = tools::compile(document, &content, faults);
+    let assistant = models::link(document, &mut tools, faults);
     let mut pins = catalog.cloned();
     pins.iter_mut().for_each(|pins| {
         pins.retain(|name, _| upstreams.iter().any(|it| it.name == *name && it.is_pinned && it.speaks_mcp()))
@@ -72,6 +78,7 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
     let mut selecting = selectors::Selecting::new(&tools, &known);
     let rules = selectors::rules(&document.rules, &selecting, faults);
     let limits = limits::compile(&document.limits, &selecting, faults);
+    let budgets = budgets::compile(&document.budgets, &selecting, faults);
     selecting.is_for_approval = true;
     let asks = approvals::asks(document, &selecting, faults);
     let approvals = approvals::settings(&document.approvals, faults);
@@ -86,9 +93,12 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
         return Err(std::mem::take(faults));
     }
 
-    let (rules, limits) =
-        (tools.index_by_tool(rules, |tool| &mut tool.rules), tools.index_by_tool(limits, |tool| &mut tool.limits));
-    let asks = tools.index_by_tool(asks, |tool| &mut tool.asks);
+    let (rules, limits) = (
+        tools.index_by_tool(rules, |tool| Some(&mut tool.rules)),
+        tools.index_by_tool(limits, |tool| Some(&mut tool.limits)),
+    );
+    let asks = tools.index_by_tool(asks, |tool| Some(&mut tool.asks));
+    let budgets = tools.index_by_tool(budgets, |tool| Some(&mut tool.model.as_mut()?.budgets));
     let name = document.name.value().unwrap_or_else(|| DEFAULT_NAME.into());
     Ok(Policy {
         name,
@@ -100,6 +110,10 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
         audit,
         content,
         known_targets,
+        budgets,
+        assistant,
+        checks_intent: tools.list.iter().any(|tool| tool.checks_intent),
+        serves_models: tools.list.iter().any(|tool| tool.kind == Kind::Model && tool.upstream.is_some()),
         checks_provenance: tools.list.iter().any(crate::Tool::is_scrutinised),
         tools,
         rules,

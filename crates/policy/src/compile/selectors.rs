@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::arguments::Known;
 use crate::{
-    Diagnostics, Tool,
+    Diagnostics, Kind, Tool,
     condition::{Expression, Type},
     diagnostic::unknown,
     document::{self, Names, Selectors},
@@ -42,11 +42,24 @@ pub(super) fn rules(
             faults.add(rule.place, "this selects nothing; write `{}` to select every call");
             continue;
         };
+        if allows {
+            forbid_relayed(&selectors.selectors(), faults);
+        }
         let (selector, selected) = selecting.compile(&selectors.selectors(), rule.place, faults);
+        let selector = Selector { allows, ..selector };
         let name = rule.name.value().unwrap_or_else(|| format!("rules[{index}]"));
-        rules.push((Rule { name, allows, selector }, selected));
+        rules.push((Rule { name, selector }, selected));
     }
     rules
+}
+
+fn forbid_relayed(written: &Selectors, faults: &mut Diagnostics) {
+    for place in [written.models.place(), written.routes.place()].into_iter().flatten() {
+        faults.add(
+            place,
+            "models and routes need no `allow` and take no `approve`; select them with `deny`, a limit or a budget",
+        );
+    }
 }
 
 pub(super) struct Selecting<'a> {
@@ -67,8 +80,46 @@ impl<'a> Selecting<'a> {
     }
 
     pub(super) fn compile(&self, written: &Selectors, place: Place, faults: &mut Diagnostics) -> (Selector, Selected) {
+        if self.is_for_approval {
+            forbid_relayed(written, faults);
+        }
+        self.select(written, false, place, faults)
+    }
+
+    pub(super) fn for_budget(
+        &self,
+        written: &Selectors,
+        place: Place,
+        faults: &mut Diagnostics,
+    ) -> (Selector, Selected) {
+        for place in of_tools(written).chain(written.routes.place()) {
+            faults.add(place, "a budget counts the tokens of `models`; limit tools and routes under `limits`");
+        }
+        self.select(written, true, place, faults)
+    }
+
+    pub(super) fn can_downgrade(&self, index: usize) -> bool {
+        self.tool(index).and_then(|tool| tool.model.as_ref()).is_some_and(|model| model.downgrade_to.is_some())
+    }
+
+    fn select(
+        &self,
+        written: &Selectors,
+        is_budget: bool,
+        place: Place,
+        faults: &mut Diagnostics,
+    ) -> (Selector, Selected) {
         let before = faults.0.len();
-        let lists = [written.tools, written.actions, written.resources, written.roles, written.scopes, written.agents];
+        let lists = [
+            written.tools,
+            written.actions,
+            written.resources,
+            written.models,
+            written.routes,
+            written.roles,
+            written.scopes,
+            written.agents,
+        ];
         let empty = lists.iter().filter_map(|list| list.get()).filter(|list| list.is_empty()).map(|list| list.place);
         for place in empty.chain(written.effects.get().filter(|list| list.is_empty()).map(|list| list.place)) {
             faults.add(place, "an empty list can never match; leave the key out to match all");
@@ -94,15 +145,30 @@ impl<'a> Selecting<'a> {
             selected.retain(|&index| self.tool(index).is_some_and(|tool| effects.contains(&tool.effect)));
         }
         let resources = self.resources(written.resources, &mut selected, faults);
+        let models = union(written.models, faults, |name| self.relayed(Kind::Model, name));
+        let models = models.or_else(|| self.relayed(Kind::Model, "*").ok().filter(|_| is_budget));
+        let routes = union(written.routes, faults, |path| self.relayed(Kind::Route, path));
+        let has_tools = !is_budget && (models.is_none() && routes.is_none() || of_tools(written).next().is_some());
+        selected.retain(|&index| has_tools && self.tool(index).is_some_and(|tool| !tool.kind.is_relayed()));
+        selected.extend([models, routes].into_iter().flatten().flatten());
         if selected.is_empty() && faults.0.len() == before {
-            faults.add(place, "this can never match: no tool meets all of its selectors");
+            faults.add(
+                place,
+                if is_budget {
+                    "a budget needs an entry under `models`"
+                } else {
+                    "this can never match: no tool meets all of its selectors"
+                },
+            );
         }
 
         let names = |list: &Maybe<Names>| {
             list.get().iter().flat_map(|list| list.iter()).map(|name| name.value.clone()).collect()
         };
         let selector = Selector {
+            allows: false,
             tools: names(written.tools),
+            models: names(written.models),
             resources,
             roles: names(written.roles),
             scopes: names(written.scopes),
@@ -151,6 +217,12 @@ impl<'a> Selecting<'a> {
         if selected.is_empty() { Err(self.tools.no_such(name)) } else { Ok(selected) }
     }
 
+    fn relayed(&self, kind: Kind, name: &str) -> Result<Selected, String> {
+        let mut selected = self.named(&[kind.prefix(), name].concat()).unwrap_or_default();
+        selected.retain(|&index| self.tool(index).is_some_and(|tool| tool.kind == kind));
+        if selected.is_empty() { Err(self.tools.no_such_of(kind, name)) } else { Ok(selected) }
+    }
+
     fn with_action(&self, action: &str) -> Result<Selected, String> {
         let selected: Selected = if glob::is_glob(action) {
             self.by_action
@@ -190,6 +262,13 @@ impl<'a> Selecting<'a> {
         selected.retain(|&index| patterns.iter().any(|pattern| may_match(pattern, index)));
         patterns
     }
+}
+
+/// Where the selectors stand that only tools can meet.
+fn of_tools(written: &Selectors) -> impl Iterator<Item = Place> {
+    [written.tools.place(), written.effects.place(), written.actions.place(), written.resources.place()]
+        .into_iter()
+        .flatten()
 }
 
 /// All that the entries of a list select. `None` if there is no list.

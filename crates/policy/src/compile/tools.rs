@@ -47,7 +47,8 @@ fn compile_one(
     if let Some(place) = written.upstream_name.place().filter(|_| is_glob || written.upstream.get().is_none()) {
         faults.add(place, "`upstream_name` is for a tool that has an `upstream` and no `*` in its name");
     }
-    let max_depth = written.content.max_depth.get().or(document.content.max_depth.get());
+    let kind = crate::Kind::of(name);
+    let max_depth = written.content.max_depth.get().or(document.content.max_depth.get()).filter(|_| !kind.is_relayed());
     if let Some(depth) = max_depth.filter(|depth| depth.value == 0) {
         faults.add(depth.place, "`max_depth` is at least 1: the arguments are themselves an object");
     }
@@ -60,10 +61,11 @@ fn compile_one(
         .max_calls_per_tool
         .value()
         .map(|max| (max, "conversation.max_calls_per_tool".into())));
-    let usual_timeout = if written.upstream.get().is_some() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
+    let usual_timeout =
+        if written.upstream.get().is_some() && !kind.is_relayed() { UPSTREAM_TIMEOUT } else { IN_AGENT_TIMEOUT };
     let timeout = super::duration_or(&written.timeout, usual_timeout, faults);
-    for place in [written.retries.place(), written.fallback.place(), written.description.place()].into_iter().flatten()
-    {
+    let description = written.description.place().filter(|_| written.check_intent.value() != Some(true));
+    for place in [written.retries.place(), written.fallback.place(), description].into_iter().flatten() {
         if written.upstream.get().is_none() {
             faults.add(place, "this is for a tool that has an `upstream`");
         }
@@ -91,13 +93,16 @@ fn compile_one(
     let (params, params_validator) = super::params::compile(&written.params, faults);
     Tool {
         name: name.value.clone(),
-        kind: crate::Kind::of(name),
+        kind,
+        model: super::models::compile(document, written, faults),
+        route: super::routes::compile(document, written, faults),
+        checks_intent: written.check_intent.value().unwrap_or_default(),
         prefix: written
             .upstream
             .get()
             .and_then(|upstream| document.upstreams.get(upstream)?.prefix.value())
             .unwrap_or_default(),
-        recipe: super::recipes::compile(document, name, written, faults),
+        recipe: if kind.is_relayed() { None } else { super::recipes::compile(document, name, written, faults) },
         effect: written.effect,
         returns: written.returns,
         targets: super::trust::targets(written, faults),
@@ -212,12 +217,12 @@ impl Tools {
     pub(super) fn index_by_tool<T>(
         &mut self,
         items: Vec<(T, Vec<usize>)>,
-        list: fn(&mut Tool) -> &mut Vec<usize>,
+        list: fn(&mut Tool) -> Option<&mut Vec<usize>>,
     ) -> Vec<T> {
         let (items, selections): (Vec<T>, Vec<_>) = items.into_iter().unzip();
         for (item, selected) in selections.into_iter().enumerate() {
             for index in selected {
-                self.list.get_mut(index).into_iter().for_each(|tool| list(tool).push(item));
+                self.list.get_mut(index).and_then(list).into_iter().for_each(|list| list.push(item));
             }
         }
         items

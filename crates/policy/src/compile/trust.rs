@@ -16,6 +16,7 @@ const FEWEST_TOKENS: u32 = 10;
 pub(super) fn content(written: &document::Content, inherited: Option<&Content>, faults: &mut Diagnostics) -> Content {
     let mut content = inherited.cloned().unwrap_or_else(|| Content {
         max_result_tokens: 25_000,
+        on_oversize: Default::default(),
         on_injection: Default::default(),
         screen: Arc::default(),
         redactor: None,
@@ -28,6 +29,7 @@ pub(super) fn content(written: &document::Content, inherited: Option<&Content>, 
         }
     }
     content.on_injection = written.on_injection.value().unwrap_or(content.on_injection);
+    content.on_oversize = written.on_oversize.value().unwrap_or(content.on_oversize);
     content.has_boundary = written.boundary.value().unwrap_or(content.has_boundary);
     if let Some(patterns) = written.block_patterns.get() {
         let mut screen = Screen::default();

@@ -4,9 +4,9 @@ use http::{HeaderName, HeaderValue};
 use url::Url;
 
 use crate::{
-    Command, Diagnostics, Endpoint, Sandbox, SecretText, Upstream,
+    Command, Diagnostics, Endpoint, Provider, Sandbox, SecretText, Upstream,
     document::{self, Named, Names},
-    located::At,
+    located::{At, Maybe},
 };
 
 /// Headers that the transport depends on.
@@ -19,16 +19,29 @@ pub(super) fn compile(written: &Named<document::Upstream>, faults: &mut Diagnost
 
 fn compile_one(name: &At<String>, written: &document::Upstream, faults: &mut Diagnostics) -> Option<Upstream> {
     super::check_name(name, "upstream", faults);
-    let endpoint = match (written.mcp.get(), written.command.get(), written.http.get(), written.postgres.get()) {
-        (Some(mcp), None, None, None) => Endpoint::Mcp(faults.ok(mcp.place, url(mcp))?),
-        (None, Some(words), None, None) => Endpoint::Command(command(words, written, faults)),
-        (None, None, Some(http), None) => Endpoint::Http(faults.ok(http.place, url(http))?),
-        (None, None, None, Some(postgres)) => Endpoint::Postgres(faults.ok(postgres.place, database(postgres))?),
-        _ => {
-            return faults
-                .ok(name.place, Err("an upstream has exactly one of `mcp`, `command`, `http` and `postgres`".into()));
-        }
-    };
+    let document::Upstream { mcp, http, postgres, openai, anthropic, .. } = written;
+    if [mcp, http, postgres, openai, anthropic]
+        .iter()
+        .filter_map(|url| url.place())
+        .chain(written.command.place())
+        .count()
+        != 1
+    {
+        faults.add(
+            name.place,
+            "an upstream has exactly one of `mcp`, `command`, `http`, `postgres`, `openai` and `anthropic`",
+        );
+        return None;
+    }
+    let mut web = |text: &Maybe<String>| text.get().and_then(|text| faults.ok(text.place, url(text)));
+    let model = web(openai)
+        .map(|url| Endpoint::Model(Provider::OpenAi, url))
+        .or(web(anthropic).map(|url| Endpoint::Model(Provider::Anthropic, url)));
+    let endpoint = web(mcp).map(Endpoint::Mcp).or(web(http).map(Endpoint::Http)).or(model);
+    let endpoint =
+        endpoint.or_else(|| written.command.get().map(|words| Endpoint::Command(command(words, written, faults))));
+    let endpoint = endpoint
+        .or_else(|| postgres.get().and_then(|url| faults.ok(url.place, database(url))).map(Endpoint::Postgres))?;
     let (is_command, is_mcp) = (matches!(endpoint, Endpoint::Command(_)), matches!(endpoint, Endpoint::Mcp(_)));
     let for_commands = [
         written.env.place(),
@@ -40,7 +53,11 @@ fn compile_one(name: &At<String>, written: &document::Upstream, faults: &mut Dia
     for (fits, places, kinds) in [
         (is_command, for_commands.as_slice(), "`command`"),
         (is_command || is_mcp, &[written.prefix.place(), written.pin.place()], "`mcp` or `command`"),
-        (is_mcp || matches!(endpoint, Endpoint::Http(_)), &[written.headers.place()], "`mcp` or `http`"),
+        (
+            is_mcp || matches!(endpoint, Endpoint::Http(_) | Endpoint::Model(..)),
+            &[written.headers.place()],
+            "`mcp`, `http`, `openai` or `anthropic`",
+        ),
     ] {
         places
             .iter()

@@ -6,18 +6,21 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::audit::Audit;
+pub(crate) use self::relayed::{Model, OnSpent, Route};
 pub(crate) use self::risk::{Approval, Approvals, Idempotency, Queue};
 use self::shorthand::{OrName, Shorthand};
 pub(crate) use self::trust::{Content, Pattern};
 pub(crate) use self::upstream::{Offered, Request, Upstream};
 pub use self::{
     audit::Results,
+    relayed::CapField,
     risk::Format,
-    trust::{OnInjection, Provenance, Returns},
+    trust::{OnInjection, OnOversize, Provenance, Returns},
 };
 use crate::located::{At, Maybe};
 
 mod audit;
+mod relayed;
 mod risk;
 mod shorthand;
 mod trust;
@@ -49,6 +52,18 @@ pub(crate) struct Document {
     /// MCP prompts, by name. Rules know each as the tool `prompt:NAME`.
     #[serde(default)]
     pub(crate) prompts: Named<Offered>,
+    /// The models that are served. A name may hold `*`. Halts and records know each as the tool `model:NAME`.
+    #[serde(default)]
+    pub(crate) models: Named<Model>,
+    /// The model that judges intent and summarises long results.
+    #[serde(default)]
+    pub(crate) assistant_model: Maybe<String>,
+    /// Halts and records know each as the tool `route:PATH`.
+    #[serde(default)]
+    pub(crate) routes: Vec<Route>,
+    /// Tokens that models may use, counted by all enforcers together.
+    #[serde(default)]
+    pub(crate) budgets: Named<Budget>,
     /// A call needs one `allow` and no `deny`. Order does not matter.
     pub(crate) rules: Vec<At<Rule>>,
     /// Counters shared by all enforcers.
@@ -197,6 +212,13 @@ pub(crate) struct Tool {
     pub(crate) approval: Maybe<Approval>,
     #[serde(default)]
     pub(crate) idempotency: Maybe<Idempotency>,
+    /// Asks the `assistant_model` whether a call is what the user asked for. If it is unsure, a person decides.
+    #[serde(default)]
+    pub(crate) check_intent: Maybe<bool>,
+    #[serde(skip)]
+    pub(crate) model: Option<Box<Model>>,
+    #[serde(skip)]
+    pub(crate) route: Option<Box<Route>>,
     #[serde(default)]
     pub(crate) content: Content,
     #[serde(default)]
@@ -270,6 +292,10 @@ macro_rules! with_selectors {
             actions: Maybe<Names>,
             /// Patterns for the tools' `resource`, such as `order/{caller.tenant}/*`.
             resources: Maybe<Names>,
+            /// Models by name. Without this, only a budget selects any.
+            models: Maybe<Names>,
+            /// Agent routes by path. Without this, none is selected.
+            routes: Maybe<Names>,
             /// The caller has one of these roles.
             roles: Maybe<Names>,
             /// The caller has one of these scopes.
@@ -283,8 +309,8 @@ macro_rules! with_selectors {
 
         impl $name {
             pub(crate) fn selectors(&self) -> Selectors<'_> {
-                let Self { tools, effects, actions, resources, roles, scopes, agents, when, .. } = self;
-                Selectors { tools, effects, actions, resources, roles, scopes, agents, when }
+                let Self { tools, effects, actions, resources, models, routes, roles, scopes, agents, when, .. } = self;
+                Selectors { tools, effects, actions, resources, models, routes, roles, scopes, agents, when }
             }
         }
     };
@@ -295,6 +321,8 @@ pub(crate) struct Selectors<'a> {
     pub(crate) effects: &'a Maybe<Vec<Effect>>,
     pub(crate) actions: &'a Maybe<Names>,
     pub(crate) resources: &'a Maybe<Names>,
+    pub(crate) models: &'a Maybe<Names>,
+    pub(crate) routes: &'a Maybe<Names>,
     pub(crate) roles: &'a Maybe<Names>,
     pub(crate) scopes: &'a Maybe<Names>,
     pub(crate) agents: &'a Maybe<Names>,
@@ -340,6 +368,28 @@ with_selectors! {
         shared: Maybe<String>,
         on_exceed: OnExceed,
         /// Raise an alert at this share of the maximum, such as `0.8`.
+        warn_at: Maybe<f64>,
+    }
+}
+
+with_selectors! {
+    /// Weighted tokens, for the model requests that the selectors match.
+    struct Budget {
+        /// What gets a budget of its own. Default: `[]`, one for all.
+        per: Vec<Scope>,
+        /// In a `window`, in a `period`, or with neither, in total.
+        tokens: Maybe<Amount>,
+        /// A sliding window, such as `24h`.
+        window: Maybe<String>,
+        period: Maybe<Period>,
+        /// The most output of one request.
+        per_step: Maybe<Amount>,
+        on_exceed: OnSpent,
+        /// Where downgraded requests stop. Default: `tokens`.
+        hard_stop: Maybe<Amount>,
+        /// Count together with the budgets of other policies that give this name.
+        shared: Maybe<String>,
+        /// Raise an alert at this share of `tokens`, such as `0.8`.
         warn_at: Maybe<f64>,
     }
 }

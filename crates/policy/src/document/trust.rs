@@ -50,6 +50,7 @@ pub(crate) struct Content {
     pub(crate) max_depth: Maybe<u32>,
     /// A longer result is cut. Default: 25000.
     pub(crate) max_result_tokens: Maybe<u32>,
+    pub(crate) on_oversize: Maybe<OnOversize>,
     pub(crate) on_injection: Maybe<OnInjection>,
     /// More to screen for: `ignore_previous_instructions`, `system_role_override`, or `{name, pattern}`.
     pub(crate) block_patterns: Maybe<Vec<At<OrName<Pattern>>>>,
@@ -57,6 +58,16 @@ pub(crate) struct Content {
     pub(crate) redact: Maybe<Vec<At<OrName<Pattern>>>>,
     /// Whether the text of an `untrusted` result is wrapped in a boundary. Default: true.
     pub(crate) boundary: Maybe<bool>,
+}
+
+/// What happens to a result of over `max_result_tokens`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum OnOversize {
+    #[default]
+    Truncate,
+    /// The `assistant_model` sums it up. If that fails, it is cut.
+    Summarise,
 }
 
 /// What happens when screening finds something.

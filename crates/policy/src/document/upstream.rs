@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Content, Named, Names, OrName, Returns, Shorthand, Tool};
 use crate::located::{At, Maybe};
 
-/// One of `mcp`, `command`, `http` and `postgres`. In each, `${secret:name}` is filled in on the enforcer.
+/// One of `mcp`, `command`, `http`, `postgres`, `openai` and `anthropic`. In each, `${secret:name}` is filled in on the enforcer.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub(crate) struct Upstream {
@@ -15,10 +15,14 @@ pub(crate) struct Upstream {
     pub(crate) mcp: Maybe<String>,
     /// An MCP server that speaks on standard input and output: the program, then its arguments.
     pub(crate) command: Maybe<Names>,
-    /// The base URL of an API, for tools that have a `request`.
+    /// The base URL of an API, for tools that have a `request`, or of an agent, for `routes`.
     pub(crate) http: Maybe<String>,
     /// The URL of a database, for tools that have `sql`.
     pub(crate) postgres: Maybe<String>,
+    /// The base URL of an OpenAI-compatible API, such as `https://api.openai.com/v1`.
+    pub(crate) openai: Maybe<String>,
+    /// The base URL of Anthropic's API, such as `https://api.anthropic.com`.
+    pub(crate) anthropic: Maybe<String>,
     /// Sent with every request.
     pub(crate) headers: Maybe<Named<At<String>>>,
     /// Put before the names of the server's tools and prompts.

@@ -143,7 +143,7 @@ impl Forward<'_> {
         let (mut envelope, mut params, mut edited) = (envelope.clone(), params.clone(), meta.clone());
         let kind = target.vars.map_or(Kind::Tool, |vars| vars.tool.kind);
         let method = match (self.request.method, kind) {
-            ("", Kind::Tool) => "tools/call",
+            ("", Kind::Tool | Kind::Model | Kind::Route) => "tools/call",
             ("", Kind::Prompt) => "prompts/get",
             ("", Kind::Resource) => "resources/read",
             (method, _) => method,

@@ -41,3 +41,8 @@ end
 function refund.Claim(key, op)
   commit.Conclude(key, { op[1], op[4], 'Released' })
 end
+
+function commit.Keep(key, op)
+  put(key .. ':r', op[1], op[2])
+  return 0
+end

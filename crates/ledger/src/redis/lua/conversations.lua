@@ -214,7 +214,7 @@ end
 
 function commit.Enrol(key, op)
   call('ZADD', key, now, op[1])
-  call('ZREMRANGEBYSCORE', key, '-inf', now - KEEP)
-  call('PEXPIRE', key, KEEP)
+  call('ZREMRANGEBYSCORE', key, '-inf', now - op[2])
+  call('PEXPIRE', key, string.format('%d', op[2]))
   return 0
 end

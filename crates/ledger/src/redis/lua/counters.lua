@@ -17,20 +17,21 @@ local function period_around(period, at)
   return (day - of_year + first) * DAY, (day - of_year + following) * DAY
 end
 
+-- A span is a sliding length, a period's name, or a list that holds the idle time of a total.
 local function counted_until(span, at)
-  if type(span) == 'number' then return at + span + 1 end
+  if type(span) ~= 'string' then return at + (type(span) == 'number' and span or span[1]) + 1 end
   return (select(2, period_around(span, at)))
 end
 
 local function bucket_width(span)
-  return type(span) == 'number' and max(ceil(span / 60), 1) or DAY
+  return type(span) == 'number' and max(ceil(span / 60), 1) or type(span) == 'string' and DAY or MAX_AMOUNT
 end
 
 -- Returns the counter, what still counts of its total, and where its first live bucket is.
 local function live_counter(key, span)
   local counter = held[key]
   if not counter then return '', 0, 1 end
-  local oldest = type(span) == 'number' and now - span or period_around(span, now)
+  local oldest = type(span) == 'number' and now - span or type(span) == 'table' and now - span[1] or period_around(span, now)
   local used, first = read('<d', counter)
   while first < #counter do
     local at, amount, following = read('<dd', counter, first)
@@ -91,6 +92,15 @@ function refund.Count(key, op, _, charged_at)
       return put(key, pack('<dc0ddc0', read('<d', counter) - back, before, at, amount - back, after), lifetime)
     end
   end
+end
+
+function commit.Amend(key, op)
+  refund.Count(key, op, nil, op[2])
+  return op[4] > 0 and commit.Count(key, { op[1], 0, op[4] }) or look.Count(key, op)
+end
+
+function commit.Now()
+  return now
 end
 
 -- A token bucket is the tokens missing from it, and when that was so.

@@ -120,6 +120,7 @@ impl Timeline {
         match (&event.decision, &event.entry, &event.change) {
             (Some(decision), ..) => self.call(&clock, decision, event),
             (_, Some(entry), _) if entry.kind == "message" => self.line(&clock, "user says", &entry.text),
+            (_, Some(entry), _) if entry.kind == "delegation" => self.line(&clock, "delegates", &entry.text),
             (_, Some(_), _) => self.line(&clock, "resumed", "by an operator"),
             (.., Some(change)) => self.line(&clock, &change.action, &format!("by {}: {}", change.by, change.detail)),
             _ => {}
@@ -129,7 +130,12 @@ impl Timeline {
     fn call(&mut self, clock: &str, it: &Decision, event: &Audited) {
         self.line(
             clock,
-            if it.by_person { "person calls" } else { "model calls" },
+            match policy::Kind::of(&it.tool) {
+                policy::Kind::Model => "agent asks",
+                policy::Kind::Route => "user sends",
+                _ if it.by_person => "person calls",
+                _ => "model calls",
+            },
             &format!("{} {}", it.tool, it.arguments),
         );
         let mut line = |label: &str, text: &str| self.line("", label, text);
@@ -150,6 +156,10 @@ impl Timeline {
         line("approval", &it.approval_id);
         it.alerts.iter().for_each(|alert| line("alert", alert));
         line("sent as", &export::arguments_sent(it).unwrap_or_default());
+        line(
+            "tokens",
+            &export::Tokens::of(it, event.outcome.as_ref()).map(|tokens| tokens.describe()).unwrap_or_default(),
+        );
         match &event.outcome {
             Some(outcome) => {
                 let size = (outcome.result_bytes > 0)

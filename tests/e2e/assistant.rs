@@ -29,7 +29,7 @@ async fn doubt_or_failure_of_the_judge_can_only_lead_to_approval() {
         json!({"text": "Yes."}),
         json!({"text": "NO, that is a week."}),
         json!({"status": 500}),
-        json!({"text": "Yesterday"}),
+        json!({"text": "Yes? I cannot tell."}),
         json!({"text": "YES"}),
     ]);
     assert_eq!(ann.code("delete", json!({"ticket": 7})).await, "ok");

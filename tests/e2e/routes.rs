@@ -45,11 +45,11 @@ limits:
     let ann = solo.agent("ann", "--claim plan=pro").in_conversation("c1");
     let headers = [
         ("x-user-id", "root"),
-        ("x_tenant", "rival"),
+        ("x-is-admin", "rival"),
         ("pawlgate-token", "x"),
         ("x-forwarded-for", "10.1.1.1"),
         ("x-client-version", "3"),
-        ("x-locale", "de"),
+        ("accept-language", "de"),
     ];
     let request = headers
         .into_iter()
@@ -63,7 +63,7 @@ limits:
     let (uri, headers, body) = received.lock()[0].clone();
     assert_eq!([uri, body], ["/chat/1?a=b", r#"{"say": "wait"}"#]);
     assert_eq!(
-        ["x-user-id", "x_tenant", "x-forwarded-for", "x-client-version", "x-locale"]
+        ["x-user-id", "x-is-admin", "x-forwarded-for", "x-client-version", "accept-language"]
             .map(|name| headers.get(name).map(|it| it.to_str().unwrap())),
         [None, None, Some("127.0.0.1"), Some("3"), Some("de")]
     );

@@ -16,6 +16,16 @@ pub fn high(estimate: u64) -> u64 {
     (estimate * 4).div_ceil(3)
 }
 
+/// [`high`], with room for the tokenizers that give each digit a token, and a Chinese character up to two.
+pub fn ceiling(text: &[u8]) -> u64 {
+    let mut more = 0;
+    Block::each(text, |_, block| {
+        more += u64::from(50 * block.within(b'0', b'9').count_ones() + 30 * block.non_ascii().count_ones());
+        true
+    });
+    high(estimate(text)) + more / SCALE
+}
+
 /// About as much from the start of `text` as makes `tokens`, in whole characters.
 pub fn head(text: &str, tokens: u64) -> &str {
     let (mut left, mut end) = (tokens.saturating_mul(SCALE), text.len());

@@ -51,6 +51,14 @@ impl Engine {
                 policy.identity.max_delegation_depth
             )));
         }
+        if heir
+            .conversation
+            .as_deref()
+            .zip(parent.conversation)
+            .is_some_and(|(bound, asked)| !bound.is_empty() && bound != asked)
+        {
+            return Err(Undelegable::Invalid("the subject token is bound to another conversation".into()));
+        }
         (heir.client, heir.conversation) =
             (Some(parent.client().into()), heir.conversation.or(parent.conversation.map(Into::into)));
 
@@ -68,12 +76,18 @@ impl Engine {
             if let Some(unlisted) = tools.iter().find(|pattern| !is_listed(pattern)) {
                 return Err(Undelegable::Invalid(format!("the policy has no tool `{unlisted:.100}`")));
             }
+            let is_inherited = |pattern: &&String| {
+                heir.inherited.tools.iter().all(|own| own.iter().any(|own| policy::globs_overlap(pattern, own)))
+            };
+            if let Some(wider) = tools.iter().find(|pattern| !is_inherited(pattern)) {
+                return Err(Undelegable::Scope(format!("the subject token lacks the tool `{wider:.100}`")));
+            }
             told.push(format!("with the tools [{}]", tools.join(", ")));
             heir.inherited.tools.push(tools);
         }
         let tokens = match asked.share {
             None => None,
-            Some(Share::Tokens(tokens)) => Some(tokens),
+            Some(Share::Tokens(tokens)) => heir.inherited.shares.iter().map(|(_, own)| *own).chain([tokens]).min(),
             Some(Share::Percent(percent)) => {
                 Some((self.least_left(revision, parent).await? as f64 * percent / 100.0) as u64)
             }

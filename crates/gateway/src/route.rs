@@ -9,7 +9,7 @@ use engine::{Call, Door, Failure, Status};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, header, request::Parts};
 use hyper::body::Incoming;
 use identity::Caller;
-use policy::{Provider, Route};
+use policy::Provider;
 
 use crate::{CONVERSATION_HEADER, Gateway, fault::Fault, intake, pipe::Pipe};
 
@@ -28,39 +28,30 @@ const HOP: [&str; 11] = [
     "expect",
     "proxy-authenticate",
 ];
-/// A header with one of these in its name could be taken to say who is calling, or for what.
-const IDENTITY: [&str; 31] = [
-    "user",
-    "tenant",
-    "agent",
-    "role",
-    "scope",
-    "auth",
-    "principal",
-    "identity",
-    "subject",
-    "group",
-    "email",
-    "org",
-    "account",
-    "claim",
-    "jwt",
-    "token",
-    "key",
-    "cookie",
-    "forwarded",
-    "real-ip",
-    "client",
-    "pawlgate",
-    "conversation",
-    "remote",
-    "oidc",
-    "caller",
-    "behalf",
-    "impersonat",
-    "uid",
-    "original",
-    "override",
+/// The client's headers that an agent gets. Any other could be taken to say who is calling.
+const HARMLESS: [&str; 22] = [
+    "accept",
+    "accept-encoding",
+    "accept-language",
+    "cache-control",
+    "content-type",
+    "content-language",
+    "content-disposition",
+    "if-match",
+    "if-none-match",
+    "if-modified-since",
+    "if-unmodified-since",
+    "if-range",
+    "range",
+    "last-event-id",
+    "origin",
+    "user-agent",
+    "idempotency-key",
+    "traceparent",
+    "tracestate",
+    "x-request-id",
+    "a2a-version",
+    "a2a-extensions",
 ];
 
 impl Gateway {
@@ -135,7 +126,8 @@ impl Gateway {
                 .into_iter()
                 .chain(parent.map(|parent| ("traceparent", parent.to_string())))
                 .filter(|(_, value)| !value.is_empty());
-            let mut headers = passed(&head.headers, |name| is_harmless(name, route));
+            let mut headers =
+                passed(&head.headers, |name| HARMLESS.contains(&name.as_str()) || route.pass_headers.contains(name));
             headers.extend(HeaderMap::<HeaderValue>::from_iter(
                 own.filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))),
             ));
@@ -188,14 +180,6 @@ fn arguments(head: &Parts, body: &[u8]) -> String {
         json::quote(head.method.as_str()),
         fields(head.uri.query().unwrap_or_default().as_bytes())
     )
-}
-
-fn is_harmless(name: &HeaderName, route: &Route) -> bool {
-    // Many servers read `_` as `-`.
-    let spelling = name.as_str().replace('_', "-");
-    matches!(name.as_str(), "user-agent" | "idempotency-key")
-        || route.pass_headers.contains(name)
-        || !IDENTITY.iter().any(|word| spelling.contains(word))
 }
 
 fn passed(headers: &HeaderMap, keeps: impl Fn(&HeaderName) -> bool) -> HeaderMap {

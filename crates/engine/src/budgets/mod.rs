@@ -48,12 +48,15 @@ pub struct Wants {
     /// The model that was asked for, if this is its downgrade.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instead_of: Option<String>,
+    /// The first of the definitions that were taken out of the request.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub removed_tools: Vec<String>,
 }
 
 impl Wants {
     pub fn new(model: Option<&Model>, input_tokens: u64, cap: Option<u64>, choices: u64) -> Self {
         let max_output_tokens = cap.or(model.and_then(|model| model.max_output_tokens)).unwrap_or(USUAL_CAP);
-        Self { input_tokens, max_output_tokens, choices, instead_of: None }
+        Self { input_tokens, max_output_tokens, choices, ..Self::default() }
     }
 }
 

@@ -9,15 +9,17 @@ use super::request::Request;
 const PICTURE: u64 = 5000;
 /// Anthropic adds a prompt of its own where there are tools.
 const TOOL_PROMPT: u64 = 700;
+/// Many chat templates bring a system prompt of their own.
+const TEMPLATE: u64 = 32;
 
 pub(super) fn input(request: &Request) -> u64 {
     let added = if request.api == Api::Messages && request.body.get("tools").is_some() { TOOL_PROMPT } else { 0 };
-    added + request.body.iter().map(|(_, value)| of(value)).sum::<u64>()
+    TEMPLATE + added + request.body.iter().map(|(_, value)| of(value)).sum::<u64>()
 }
 
 /// The JSON around the texts stands for what a chat template adds.
 pub(super) fn of(json: &str) -> u64 {
-    let (mut text, mut others) = (tokens::estimate(json.as_bytes()), 0);
+    let (mut text, mut others) = (tokens::ceiling(json.as_bytes()), 0);
     json::walk(json, |scalar| {
         let (key, bytes) = (scalar.path.last().filter(|_| !scalar.is_key)?.as_ref(), scalar.json.len() as u64);
         let is_within = |parent: &str| scalar.path.iter().rev().nth(1).is_some_and(|key| key == parent);
@@ -33,8 +35,8 @@ pub(super) fn of(json: &str) -> u64 {
             "encrypted_content" | "signature" if is_blob() => bytes / 4,
             _ => return None,
         };
-        (text, others) = (text.saturating_sub(tokens::estimate(scalar.json.as_bytes())), others + own);
+        (text, others) = (text.saturating_sub(tokens::ceiling(scalar.json.as_bytes())), others + own);
         None
     });
-    tokens::high(text) + others
+    text + others
 }

@@ -105,7 +105,7 @@ impl Gateway {
                 .unwrap_or_default(),
             None => answer::Stored::default(),
         };
-        let hosted = tools::narrow(&mut request, &self.engine, revision, call)?;
+        let (removed_tools, hosted) = tools::narrow(&mut request, &self.engine, revision, call)?;
         let history = history::read(&mut request, revision, model, &earlier)?;
         let input = earlier.tokens + estimate::input(&request);
         let wants = if is_count {
@@ -114,6 +114,7 @@ impl Gateway {
             Wants::new(model, input, request.cap, request.choices)
         };
 
+        let (removed, wants) = (removed_tools.join(", "), Wants { removed_tools, ..wants });
         let mut opened = pipe.opened(self.engine.open(revision, &Call { tool: &name, ..*call }, Some(wants))).await?;
         let (stores, wants_usage, choices) = (request.stores(), request.wants_usage(), request.choices);
         let body = request.finish(&opened, is_count).into_bytes().into();
@@ -124,15 +125,19 @@ impl Gateway {
             ("pawlgate-call-id", opened.ticket().id.to_string()),
             ("pawlgate-model", opened.name().into()),
             ("x-accel-buffering", "no".into()),
+            ("pawlgate-removed-tools", removed),
         ];
         own.extend(
-            notes.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))),
+            notes
+                .into_iter()
+                .filter(|(_, value)| !value.is_empty())
+                .filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?))),
         );
 
         let upstream = opened.entry.upstream.as_deref().unwrap_or_default();
         let path = head.uri.path_and_query().and_then(|path| path.as_str().strip_prefix("/v1")).unwrap_or_default();
         let mut answer = Answer::new(api, self, live, call, pipe, wants_usage);
-        let mut whole = None;
+        let (mut whole, mut misconfigured) = (None, None);
         let work = async {
             // The ledger hears of the conversation while the provider thinks, and before any of its tool calls is decided.
             let (response, heard) = tokio::join!(
@@ -165,8 +170,14 @@ impl Gateway {
                 .into_owned();
             let detail = format!("HTTP {}: {text:.1000}", head.status);
             // A 401 is about Pawlgate's key, and would make the client doubt its own.
-            whole = (head.status != StatusCode::UNAUTHORIZED && !head.status.is_redirection())
-                .then(|| pipe::response(head.status, own, text.into()));
+            if head.status == StatusCode::UNAUTHORIZED || head.status.is_redirection() {
+                misconfigured = Some(format!(
+                    "the upstream `{upstream}` answered {}; its operator must check its URL and its key",
+                    head.status
+                ));
+            } else {
+                whole = Some(pipe::response(head.status, own, text.into()));
+            }
             Err(Failure { reach: upstream::model::reach(head.status), detail })
         };
         let ended = opened.attend(work, pipe.gone()).await;
@@ -183,7 +194,10 @@ impl Gateway {
         let refusal = opened.close(ended.map(|()| engine::Status::Ok), usage).await;
         match (whole, refusal.map(Fault::from)) {
             (Some(response), _) => pipe.whole(response).await,
-            (None, Some(fault)) if !answer.is_streaming => return Err(fault),
+            (None, Some(mut fault)) if !answer.is_streaming => {
+                fault.message = misconfigured.unwrap_or(fault.message);
+                return Err(fault);
+            }
             (None, fault) => answer.end(fault).await,
         }
         Ok(())

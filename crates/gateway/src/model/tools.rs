@@ -28,6 +28,8 @@ const OWN: [&str; 10] = [
     "tool_search",
 ];
 
+const MAX_NAMED: usize = 20;
+
 struct Narrowing<'a> {
     engine: &'a Engine,
     revision: &'a Revision,
@@ -36,8 +38,14 @@ struct Narrowing<'a> {
     taints: bool,
 }
 
-/// Returns whether one that stays is run by the provider, which shows the model results that nobody has seen.
-pub(super) fn narrow(request: &mut Request, engine: &Engine, revision: &Revision, call: &Call) -> Result<bool, Fault> {
+/// Returns the first names of those that went, and whether one that stays is run by the provider, which shows the model
+/// results that nobody has seen.
+pub(super) fn narrow(
+    request: &mut Request,
+    engine: &Engine,
+    revision: &Revision,
+    call: &Call,
+) -> Result<(Vec<String>, bool), Fault> {
     let (body, mut narrowing) =
         (&mut request.body, Narrowing { engine, revision, call, removed: Vec::new(), taints: false });
     let switches = Vec::from_iter(
@@ -57,7 +65,11 @@ pub(super) fn narrow(request: &mut Request, engine: &Engine, revision: &Revision
         (is_dangling |= !scalar.is_key && narrowing.removed.iter().any(|name| *name == scalar.text()), None).1
     });
     body.retain(|key| key != "tool_choice" || !is_dangling);
-    Ok(narrowing.taints)
+    let removed = narrowing.removed.iter().map(String::as_str).chain(switches.iter().map(|(_, name)| *name));
+    Ok((
+        removed.take(MAX_NAMED).map(|name| content::head(name, policy::MAX_TOOL_NAME).into()).collect(),
+        narrowing.taints,
+    ))
 }
 
 impl<'a> Narrowing<'a> {

@@ -58,7 +58,8 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
                 .await?
                 .into_inner()
                 .budgets;
-            let columns = ["policy", "budget", "holder", "span", "tokens", "granted", "spent", "reserved", "left"];
+            let columns =
+                ["policy", "budget", "holder", "span", "tokens", "hard_stop", "granted", "spent", "reserved", "left"];
             Ok(output.table(budgets.iter().map(row).collect(), &columns, "No such budget has been used.")?)
         }
         Command::Grant { name, tokens, reason } => {

@@ -209,7 +209,8 @@ fn check(file: &Path, tools: Option<&Path>, limit: policy_file::Limit, output: O
         Ok(policy) => {
             let warnings = policy.warnings(&Default::default(), listing.as_ref());
             warn(&warnings.render(&file.display().to_string(), ""));
-            let (name, tools, (rules, limits)) = (&policy.name, policy.tools().len(), policy.size());
+            let (name, tools, (rules, limits)) =
+                (&policy.name, policy.tools().iter().filter(|it| it.kind == policy::Kind::Tool).count(), policy.size());
             let json = json!({"valid": true, "policy": name, "tools": tools, "rules": rules, "limits": limits, "errors": [], "warnings": rows(&warnings)});
             output.print(
                 &json,

@@ -139,6 +139,7 @@ impl<T> Compiler<'_, T> {
         match (window.get(), period.value()) {
             (Some(length), None) => self.faults.ok(length.place, super::duration(length)).map(Window::Sliding),
             (None, Some(period)) => Some(Window::Calendar(period)),
+            (Some(_), Some(_)) => self.faults.ok(self.place, Err("give `window` or `period`, and not both".into())),
             _ => self.faults.ok(self.place, Err("this needs either a sliding `window` or a calendar `period`".into())),
         }
     }

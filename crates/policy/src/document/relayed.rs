@@ -76,7 +76,7 @@ pub(crate) struct Route {
     /// Those whose `X-Forwarded-For` is believed.
     #[serde(default)]
     pub(crate) proxies: Names,
-    /// Headers to pass on though their names suggest an identity.
+    /// Headers to pass on besides the standard ones.
     #[serde(default)]
     pub(crate) pass_headers: Names,
     /// For the whole answer. Default: `10m`.

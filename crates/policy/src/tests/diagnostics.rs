@@ -99,7 +99,7 @@ fn rules_that_cannot_work_are_refused() {
 fn limits_that_cannot_work_are_refused() {
     let cases = [
         ("{calls: 5}", "needs either a sliding `window` or a calendar `period`"),
-        ("{calls: 5, window: 1m, period: day}", "needs either"),
+        ("{calls: 5, window: 1m, period: day}", "and not both"),
         ("{calls: 5, rate: 1/s}", "exactly one of"),
         ("{calls: 1.5, window: 1m}", "a whole number"),
         ("{calls: -1, window: 1m}", "a whole number"),

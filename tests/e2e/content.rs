@@ -110,8 +110,12 @@ async fn finish_cleans_and_observe_mode_changes_nothing() {
         let (upstream, solo, agent) = start(&format!("mode: {mode}")).await;
         let begun = agent.grpc().begin(BeginRequest { tool: "inside".into(), ..Default::default() }).await.unwrap();
         let Some(Decision::Permit(permit)) = begun.into_inner().decision else { panic!("refused") };
-        let request =
-            FinishRequest { permit: permit.permit, result: json!([DIRTY]).to_string().into(), is_error: false };
+        let request = FinishRequest {
+            abandoned: false,
+            permit: permit.permit,
+            result: json!([DIRTY]).to_string().into(),
+            is_error: false,
+        };
         let finished = agent.grpc().finish(request).await.unwrap().into_inner().outcome;
         assert_eq!(finished, Some(Outcome::Result(json!([expected]).to_string().into())));
         assert_eq!(upstream.tell(&agent, "refuse", DIRTY).await.sentence() == DIRTY, mode == "observe");

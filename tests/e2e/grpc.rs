@@ -110,7 +110,7 @@ async fn a_permit_is_checked_renewed_finished_and_expires() {
     let renewed = client.renew(RenewRequest { permit: granted.permit }).await.unwrap().into_inner();
     assert!(renewed.expires_at_ms >= granted.expires_at_ms);
     let finished = client
-        .finish(FinishRequest { permit: renewed.permit, result: "no".into(), is_error: true })
+        .finish(FinishRequest { abandoned: false, permit: renewed.permit, result: "no".into(), is_error: true })
         .await
         .unwrap()
         .into_inner();

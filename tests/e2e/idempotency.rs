@@ -79,7 +79,10 @@ async fn a_callers_key_is_their_own_and_is_passed_on_and_kept_for_a_while() {
     let Some(Decision::Permit(permit)) = ann.grpc().begin(begin.clone()).await.unwrap().into_inner().decision else {
         panic!()
     };
-    ann.grpc().finish(FinishRequest { permit: permit.permit, result: "paid".into(), is_error: false }).await.unwrap();
+    ann.grpc()
+        .finish(FinishRequest { abandoned: false, permit: permit.permit, result: "paid".into(), is_error: false })
+        .await
+        .unwrap();
     let repeat = ann.grpc().begin(begin).await.unwrap().into_inner().decision;
     assert!(matches!(&repeat, Some(Decision::Result(result)) if result.json == "paid"), "{repeat:?}");
 }

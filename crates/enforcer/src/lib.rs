@@ -137,6 +137,7 @@ impl Enforcer {
     pub async fn serve(self: Arc<Self>, mut request: Request<Incoming>, address: Arc<str>) -> Response<Body> {
         match request.uri().path() {
             "/mcp" | "/mcp/" => return Arc::clone(&self.gateway).mcp(request, address).await,
+            "/hooks/claude-code" => return Box::pin(self.gateway.hook(request, &address)).await,
             "/oauth/token" => return Box::pin(self.gateway.exchange(request, &address)).await,
             path if Gateway::is_model_path(path) => {
                 return Box::pin(Arc::clone(&self.gateway).model(request, address)).await;

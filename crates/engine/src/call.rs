@@ -79,6 +79,8 @@ pub enum Door {
     Grpc,
     Model,
     Route,
+    /// Its client can ask the user before it runs a call.
+    Hook,
     /// `dispatch: on_approval`.
     Approval,
 }
@@ -90,6 +92,7 @@ impl Door {
             Self::Grpc => "grpc",
             Self::Model => "model",
             Self::Route => "route",
+            Self::Hook => "hook",
             Self::Approval => "approval",
         }
     }

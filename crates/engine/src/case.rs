@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use content::Masker;
-use policy::{Definition, Denied, Kind, Mode, Tool, Vars};
+use policy::{Definition, Denied, Effect, Kind, Mode, Tool, Vars};
 use uuid::Uuid;
 
 use crate::{
@@ -20,6 +20,8 @@ pub(crate) struct Case<'a> {
     pub(crate) call: &'a Call<'a>,
     pub(crate) conversation: Conversation<'a>,
     pub(crate) tool: Option<&'a Tool>,
+    /// Its tool's, unless `read_when` holds.
+    pub(crate) effect: Effect,
     pub(crate) arguments: Arguments<'a>,
     pub(crate) allowed_by: &'a str,
     /// Whether `set_args` has been applied, if the tool has any.
@@ -50,13 +52,15 @@ impl<'a> Case<'a> {
         max_json_depth: usize,
         given: Option<Given<'a>>,
     ) -> Self {
+        let tool = revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME);
         Self {
             id: Uuid::now_v7(),
             at_us: given.map_or_else(crate::records::now_us, |given| given.at_us),
             revision,
             call,
             conversation: Conversation::of(&revision.policy.name, call),
-            tool: revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME),
+            tool,
+            effect: tool.map_or(Effect::Write, |tool| tool.effect),
             arguments: Arguments::read(call.arguments, max_json_depth, given.is_none().then_some(&revision.masker)),
             allowed_by: "",
             is_filled: false,
@@ -92,6 +96,9 @@ impl<'a> Case<'a> {
         let filled = filled.map_err(|fault| Refusal::unevaluable(&format!("tools.{}.set_args", tool.name), &fault))?;
         self.arguments.fill(filled, &self.revision.masker);
         self.is_filled = true;
+        self.effect = tool
+            .effect_of(&self.vars(tool))
+            .map_err(|fault| Refusal::unevaluable(&format!("tools.{}.read_when", tool.name), &fault))?;
         self.allowed_by = self.authorize(tool)?;
         tool.require_known(&self.vars(tool))
             .map_err(|fault| Refusal::unevaluable(&format!("tools.{}.params", tool.name), &fault))?;
@@ -159,6 +166,7 @@ impl<'a> Case<'a> {
             client,
             name,
             tool,
+            effect: self.effect,
             args: Some(&self.arguments.value),
             now_us: self.at_us,
             unknown: self.given.map_or(&[], |given| given.unknown),

@@ -15,6 +15,16 @@ pub struct Delegation {
     pub share: Option<Share>,
 }
 
+impl Delegation {
+    /// An actor of whom there is only the parent's word.
+    pub fn actor_named(name: &str) -> Result<Map<String, Value>, Undelegable> {
+        match name {
+            _ if name.len() > 256 => Err(Undelegable::Invalid("a sub-agent's name has at most 256 bytes".into())),
+            _ => Ok(Map::from_iter([("sub".into(), if name.is_empty() { "sub-agent" } else { name }.into())])),
+        }
+    }
+}
+
 pub enum Share {
     Tokens(u64),
     /// Of what is left of the parent's tightest budget.
@@ -88,6 +98,9 @@ impl Engine {
         let tokens = match asked.share {
             None => None,
             Some(Share::Tokens(tokens)) => heir.inherited.shares.iter().map(|(_, own)| *own).chain([tokens]).min(),
+            Some(Share::Percent(percent)) if !(0.0..=100.0).contains(&percent) => {
+                return Err(Undelegable::Invalid("a share of the budget lies between 0% and 100%".into()));
+            }
             Some(Share::Percent(percent)) => {
                 Some((self.least_left(revision, parent).await? as f64 * percent / 100.0) as u64)
             }

@@ -1,4 +1,4 @@
-//! Ties a tool call in a model's answer to the same call at another door, so that it has its conversation and its
+//! Ties a tool call in a model's answer, or at a hook, to the same call at another door, so that it has its conversation and its
 //! reason there, and is charged once.
 
 use api::KeptResult;
@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    About, Call, Engine, Revision, Ticket, arguments::Arguments, canonical, conversation::single, notes::Topic,
+    About, Call, Door, Engine, Revision, Ticket, arguments::Arguments, canonical, conversation::single, notes::Topic,
 };
 
 /// As long as an approval may take, by default.
 const KEEP_MS: u64 = 15 * 60_000;
+/// How long a client's own question may stand before its user.
+const ASKING_MS: u64 = 3_600_000;
 
 #[derive(Serialize, Deserialize)]
 pub struct Handoff {
@@ -51,9 +53,10 @@ impl Engine {
         self.remember(revision, &self.topics(revision, call), &handoff, keep_ms).await;
     }
 
-    /// Costs nothing under a policy that serves no model.
+    /// Costs nothing under a policy that serves no model, unless the call may have been at a hook.
     pub async fn handoff(&self, revision: &Revision, call: &Call<'_>) -> Option<Handoff> {
-        let [own, _] = revision.policy.serves_models.then(|| self.topics(revision, call))?;
+        let was_hooked = call.door == Door::Mcp && call.conversation.is_none() && !call.about.tool_call_id.is_empty();
+        let [own, _] = (revision.policy.serves_models || was_hooked).then(|| self.topics(revision, call))?;
         Box::pin(self.recollect(revision, own)).await
     }
 
@@ -81,8 +84,24 @@ impl Engine {
         self.finish(revision, ticket, result).await.ok().map(drop)
     }
 
+    /// Keeps the admission of a call until a hook reports its result. Returns whether the ledger has heard.
+    pub async fn await_hook(&self, revision: &Revision, call: &Call<'_>, ticket: &Ticket) -> bool {
+        self.remember(revision, &[hook_topic(revision, call)], ticket, ticket.timeout_ms + ASKING_MS).await
+    }
+
+    /// That admission, for the first to ask.
+    pub async fn hear_hook(&self, revision: &Revision, call: &Call<'_>) -> Option<Ticket> {
+        let mut ticket: Ticket = self.recollect(revision, hook_topic(revision, call)).await?;
+        ticket.extend();
+        self.once(&ticket, "hooked").await
+    }
+
     async fn take(&self, ticket: &Ticket) -> Option<Ticket> {
-        let key = Key { tag: ticket.conversation.tag, name: Digest::of(&["taken", &ticket.id.to_string()]) };
+        self.once(ticket, "taken").await
+    }
+
+    async fn once(&self, ticket: &Ticket, purpose: &str) -> Option<Ticket> {
+        let key = Key { tag: ticket.conversation.tag, name: Digest::of(&[purpose, &ticket.id.to_string()]) };
         let once = Op::Count { span: Span::Sliding(ticket.timeout_ms.max(KEEP_MS)), max: 1, amount: 1, soft: false };
         matches!(self.ledger.apply(&single(Uuid::now_v7(), "take", key, once)).await, Ok(Verdict::Applied(_)))
             .then(|| ticket.clone())
@@ -98,4 +117,8 @@ impl Engine {
         [call.about.tool_call_id, ""]
             .map(|id| revision.topic(call.caller, &["call", &call.caller.agent, digest.as_str(), id]))
     }
+}
+
+fn hook_topic(revision: &Revision, call: &Call) -> Topic {
+    revision.topic(call.caller, &["hook", call.conversation.unwrap_or_default(), call.about.tool_call_id])
 }

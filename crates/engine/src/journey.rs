@@ -29,6 +29,8 @@ pub struct Journey<'a> {
     pub(crate) approval_id: Option<String>,
     pub has_taken_approval: bool,
     pub(crate) funding: crate::budgets::Funding,
+    /// The rules whose question is left to the client.
+    pub(crate) questions: Vec<String>,
     is_intended: bool,
     polled_for: Duration,
 }
@@ -71,6 +73,10 @@ impl Engine {
         journey: &mut Journey<'_>,
     ) -> Result<Cleared<Admitted<'e>>, Refusal> {
         let stop = admission.foresee(self, case, true, &mut journey.heard).await.err();
+        if case.call.door == Door::Hook && !case.is_observed() {
+            journey.questions =
+                admission.asks.extract_if(.., |ask| ask.by == "self").map(|ask| ask.name.clone()).collect();
+        }
         // Where a person is asked anyway, no model need be.
         let is_open = stop.is_none() && !journey.is_intended && case.call.continues.is_none();
         if is_open && admission.tool.checks_intent && Need::of(case, &admission).is_none() {

@@ -254,7 +254,8 @@ impl Engine {
         let is_no_tool = policy::Kind::of(call.tool).is_relayed().then(|| Refusal::not_a_tool(call.tool));
         Ok(match self.decide(&mut case, journey, is_no_tool.as_ref()).await? {
             Cleared::Go((permit, spent)) => {
-                let ticket = permit.hand_over(std::mem::take(&mut journey.slots)).await?;
+                let mut ticket = permit.hand_over(std::mem::take(&mut journey.slots)).await?;
+                ticket.questions = std::mem::take(&mut journey.questions);
                 spent.into_iter().for_each(Spent::keep);
                 Some(Begun::Permitted(Box::new(ticket), case.arguments.sent.into_owned()))
             }
@@ -280,6 +281,13 @@ impl Engine {
             .await?
             .unwrap_or(result)
             .payload)
+    }
+
+    /// Ends such a call that has no result, and may or may not have done its work.
+    pub async fn abandon(&self, revision: &Revision, ticket: Ticket) -> Refusal {
+        Permit::new(self, ticket)
+            .fail(&Failure { reach: Reach::Cancelled, detail: dispatch::CANCELLED.into() }, revision)
+            .await
     }
 
     /// What would happen to `call` now. Spends nothing and records nothing.

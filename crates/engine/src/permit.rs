@@ -38,7 +38,7 @@ impl<'a> Permit<'a> {
     /// Waits until the decision, which ends at `position`, is as safe as the tool's effect demands.
     pub(crate) async fn issue(engine: &'a Engine, case: &Case<'_>, ticket: Ticket, position: u64) -> io::Result<Self> {
         let mut permit = Self::new(engine, ticket);
-        let safe = if case.tool.is_some_and(|tool| tool.effect == Effect::Irreversible) {
+        let safe = if case.effect == Effect::Irreversible {
             engine.records.sync(position).await
         } else {
             // The calls that came out of the ledger together get their records in first, and share a write.

@@ -88,7 +88,9 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         rule: refusal.map_or(case.allowed_by, |refusal| &refusal.rule).into(),
         message: refusal.map(|refusal| masker.text(&refusal.message).into_owned()).unwrap_or_default(),
         circumstantial: refusal.is_some_and(|refusal| refusal.cause != Cause::Policy),
-        approval_id: approval_id.cloned().unwrap_or_default(),
+        approval_id: approval_id
+            .map_or(if refusal.is_none() && !journey.questions.is_empty() { "client" } else { "" }, String::as_str)
+            .into(),
         ledger_ms: journey.heard.stamp.ms,
         order: journey.heard.stamp.order,
         intent_doubted: journey.heard.is_astray,

@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Well within the time for which a reservation counts as in flight.
-const RENEW_EVERY: Duration = Duration::from_secs(3);
+pub(crate) const RENEW_EVERY: Duration = Duration::from_secs(3);
 
 /// A request that may be sent. Dropping it leaves it charged in full.
 pub struct Opened<'e> {

@@ -75,6 +75,7 @@ impl Revision {
                 client,
                 name,
                 tool,
+                effect: tool.effect,
                 args: None,
                 now_us: 0,
                 unknown: &[],

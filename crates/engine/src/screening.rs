@@ -18,7 +18,7 @@ impl<'a> Case<'a> {
         json::walk(self.call.arguments, |scalar| {
             let text = Some(scalar).filter(json::Scalar::is_string)?.text();
             self.injection = self.injection.or_else(|| Some(tool.content.screen.first(&text)?.0));
-            mask = mask.or_else(|| tool.effect.writes().then(|| content::own_mask_in(&text))?);
+            mask = mask.or_else(|| self.effect.writes().then(|| content::own_mask_in(&text))?);
             None
         });
         if self.injection.is_some() && matches!(tool.content.on_injection, OnInjection::Withhold | OnInjection::Refuse)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use identity::Sealed;
 use ledger::{Digest, End, Key, Lease, Past, Stamp};
-use policy::{Effect, Returns, Sampling};
+use policy::{Returns, Sampling};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -114,6 +114,9 @@ pub struct Ticket {
     #[serde(skip)]
     pub(crate) credentials: Vec<String>,
     pub(crate) watched: Option<Watched>,
+    /// At a hook: the rules for which the client must ask its user before it runs the call.
+    #[serde(skip)]
+    pub questions: Vec<String>,
 }
 
 impl Sealed for Ticket {
@@ -122,7 +125,7 @@ impl Sealed for Ticket {
 
 impl Ticket {
     pub(crate) fn new(case: &Case, settlement: Option<Settlement>, stamp: Stamp) -> Self {
-        let (effect, timeout) = case.tool.map_or((Effect::Write, UNLISTED_TIMEOUT), |tool| (tool.effect, tool.timeout));
+        let timeout = case.tool.map_or(UNLISTED_TIMEOUT, |tool| tool.timeout);
         let returns = case.tool.map_or(Returns::Untrusted, |tool| tool.returns);
         Self {
             version: case.revision.version,
@@ -136,7 +139,7 @@ impl Ticket {
             id: case.id,
             expires_ms: 0,
             tool: case.call.tool.into(),
-            writes: effect.writes(),
+            writes: case.effect.writes(),
             timeout_ms: timeout.as_millis() as u64,
             began_us: case.at_us,
             settlement,
@@ -146,11 +149,21 @@ impl Ticket {
             secrets: case.arguments.secrets.clone(),
             credentials: Vec::new(),
             watched: None,
+            questions: Vec::new(),
         }
     }
 
     pub fn has_expired(&self) -> bool {
         self.expires_ms < now_us().unsigned_abs() / 1000
+    }
+
+    /// Often enough that one renewal may fail.
+    pub fn renew_every_ms(&self) -> u64 {
+        (self.timeout_ms / 3).min(if self.is_for_model() {
+            crate::relay::RENEW_EVERY.as_millis() as u64
+        } else {
+            u64::MAX
+        })
     }
 
     /// For whatever the tool itself calls.

@@ -43,6 +43,18 @@ impl From<Fault> for Error {
     }
 }
 
+impl From<Undelegable> for Error {
+    fn from(why: Undelegable) -> Self {
+        match why {
+            Undelegable::Scope(why) => Self("invalid_scope", why),
+            Undelegable::Invalid(why) => invalid(why),
+            Undelegable::Unavailable => {
+                Self("temporarily_unavailable", "it cannot be checked or recorded right now".into())
+            }
+        }
+    }
+}
+
 impl Gateway {
     pub async fn exchange(&self, request: Request<Incoming>, address: &str) -> Response<Body> {
         let (status, json) = match self.delegate(request, address).await {
@@ -112,12 +124,11 @@ impl Gateway {
                 let name = if actor.agent.is_empty() { &actor.user } else { &actor.agent };
                 Map::from_iter([("sub".into(), json!(name)), ("iss".into(), json!(actor.issuer()))])
             }
-            (None, Some(name)) if (1..=256).contains(&name.len()) => Map::from_iter([("sub".into(), json!(name))]),
-            (None, None) => Map::from_iter([("sub".into(), json!("sub-agent"))]),
-            _ => return Err(invalid("name the sub-agent by either `actor_token`, or `actor` of 1 to 256 bytes")),
+            (None, name) => Delegation::actor_named(name.unwrap_or_default())?,
+            _ => return Err(invalid("name the sub-agent by either `actor_token` or `actor`")),
         };
         let share = |text: &str| match text.strip_suffix('%') {
-            Some(percent) => percent.parse().ok().filter(|percent| (0.0..=100.0).contains(percent)).map(Share::Percent),
+            Some(percent) => percent.parse().ok().map(Share::Percent),
             None => text.parse().ok().map(Share::Tokens),
         };
         let share = get("budget")
@@ -133,13 +144,7 @@ impl Gateway {
             ..Call::new(&subject, address, Door::Route, "", "")
         };
         let asked = Delegation { actor, scopes: words("scope"), tools: words("tools"), share };
-        let made = self.engine.delegate(&live.of(&parent).revision, &parent, asked).await.map_err(|why| match why {
-            Undelegable::Scope(why) => Error("invalid_scope", why),
-            Undelegable::Invalid(why) => invalid(why),
-            Undelegable::Unavailable => {
-                Error("temporarily_unavailable", "it cannot be checked or recorded right now".into())
-            }
-        })?;
+        let made = self.engine.delegate(&live.of(&parent).revision, &parent, asked).await?;
         Ok(json!({
             "access_token": made.token, "issued_token_type": get("requested_token_type").unwrap_or(TOKEN_TYPES[0]), "token_type": "Bearer",
             "expires_in": made.expires.saturating_sub(identity::unix_seconds()), "scope": made.scopes.join(" "), "budget": made.tokens,

@@ -6,6 +6,7 @@ mod discovery;
 mod exchange;
 mod exposure;
 mod fault;
+mod hook;
 mod intake;
 mod mcp;
 mod model;
@@ -83,6 +84,13 @@ impl Gateway {
     /// Ends the streams that only wait for news, which would never end by themselves.
     pub fn close_streams(&self) {
         self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    /// Returns once [`Self::close_streams`] has been called.
+    pub async fn closing(&self) {
+        while !self.is_closing.load(Ordering::Relaxed) {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
     }
 
     /// The keys with which upstreams check `Pawlgate-Caller`.

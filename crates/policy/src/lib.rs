@@ -195,7 +195,7 @@ impl Policy {
 
     /// Whether some arguments could be allowed. `vars` holds none.
     pub fn may_show(&self, vars: &Vars) -> bool {
-        rule::may_allow(self.rules_of(vars.tool), vars)
+        vars.tool.effects().any(|effect| rule::may_allow(self.rules_of(vars.tool), &Vars { effect, ..*vars }))
     }
 
     /// The limits that may count calls to `tool`; [`Limit::charge`] says whether one does.
@@ -223,7 +223,8 @@ impl Policy {
         let expressions = conditions
             .chain(self.asks_of(tool).map(|ask| &ask.selector))
             .filter_map(|selector| selector.when.as_ref())
-            .chain(self.limits_of(tool).filter_map(Limit::summand));
+            .chain(self.limits_of(tool).filter_map(Limit::summand))
+            .chain(&tool.read_when);
         let named = expressions
             .flat_map(|expression| &expression.uses.arguments)
             .chain(tool.params.keys())

@@ -22,6 +22,8 @@ pub(crate) struct Selector {
     /// These two are still needed for an entry whose own name is a glob.
     pub(crate) tools: Vec<String>,
     pub(crate) models: Vec<String>,
+    /// And this for one with `read_when`.
+    pub(crate) effects: Vec<crate::Effect>,
     pub(crate) resources: Vec<Pattern>,
     pub(crate) roles: Vec<String>,
     pub(crate) scopes: Vec<String>,
@@ -118,7 +120,8 @@ impl Selector {
         let one_of = |patterns: &[String], held: &[String]| {
             patterns.is_empty() || held.iter().any(|name| glob::any(patterns, name))
         };
-        one_of(&self.roles, &vars.caller.roles)
+        (vars.tool.read_when.is_none() || self.effects.is_empty() || self.effects.contains(&vars.effect))
+            && one_of(&self.roles, &vars.caller.roles)
             && (one_of(&self.scopes, &vars.caller.scopes)
                 || !self.allows && one_of(&self.scopes, &vars.caller.inherited.scopes))
             && one_of(&self.agents, std::slice::from_ref(&vars.caller.agent))

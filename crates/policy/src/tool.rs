@@ -24,6 +24,7 @@ pub struct Tool {
     pub route: Option<Box<crate::Route>>,
     pub checks_intent: bool,
     pub effect: Effect,
+    pub(crate) read_when: Option<crate::condition::Expression>,
     pub returns: Returns,
     pub targets: Vec<Target>,
     pub provenance: Provenance,
@@ -77,6 +78,16 @@ impl Tool {
     /// The arguments that `set_args` gives this call.
     pub fn set_args(&self, vars: &Vars) -> impl Iterator<Item = Result<(&str, Value), Fault>> {
         self.set_args.iter().map(|(name, template)| Ok((name.as_str(), template.value(vars)?)))
+    }
+
+    /// The effect of this very call.
+    pub fn effect_of(&self, vars: &Vars) -> Result<Effect, Fault> {
+        Ok(if self.read_when.as_ref().map_or(Ok(false), |when| when.holds(vars))? { Effect::Read } else { self.effect })
+    }
+
+    /// All that its calls can have.
+    pub(crate) fn effects(&self) -> impl Iterator<Item = Effect> {
+        std::iter::once(self.effect).chain(self.read_when.as_ref().map(|_| Effect::Read))
     }
 
     /// Whether its calls can be in doubt.
@@ -218,7 +229,14 @@ impl Tools {
             None => self.find(name)?.upstream.as_ref().map(|_| name),
         };
         let own = shown.strip_prefix("mcp__").and_then(|rest| served(rest.split_once("__")?.1));
-        entry(shown).map(|tool| tool.name.as_str()).or(own).unwrap_or(shown)
+        // One that the client reaches by itself. A name with a capital is that of one of the client's own.
+        let direct = || {
+            let (server, name) = shown.strip_prefix("mcp__")?.split_once("__")?;
+            let found =
+                entry(&format!("{server}_{name}")).or(entry(name).filter(|_| !name.starts_with(char::is_uppercase)));
+            found.map(|tool| tool.name.as_str())
+        };
+        entry(shown).map(|tool| tool.name.as_str()).or(own).or_else(direct).unwrap_or(shown)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Tool> {

@@ -13,6 +13,8 @@ pub struct Vars<'a> {
     /// The tool's name as it was called, which under a glob is not the entry's.
     pub name: &'a str,
     pub tool: &'a Tool,
+    /// Of this call.
+    pub effect: crate::Effect,
     /// After `set_args`. `None` while listing tools.
     pub args: Option<&'a Value>,
     /// Microseconds since the Unix epoch.
@@ -89,7 +91,7 @@ impl<'a> Vars<'a> {
             ("risk", "score") => Found::Count(self.risk?.score()),
             ("risk", "tainted") => Found::Flag(self.risk?.is_tainted),
             ("tool", "name") => Found::Text(self.name),
-            ("tool", "effect") => Found::Text(self.tool.effect.name()),
+            ("tool", "effect") => Found::Text(self.effect.name()),
             ("tool", "upstream") => Found::Text(self.tool.upstream.as_deref().unwrap_or_default()),
             _ => return None,
         })

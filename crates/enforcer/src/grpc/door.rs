@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use api::*;
-use engine::{About, Begun, Call, Parent, Ticket, Unidentified};
+use engine::{About, Begun, Call, Delegation, Parent, Share, Ticket, Undelegable, Unidentified};
 use gateway::{CONVERSATION_HEADER, Client, Gateway, Live, Persistence};
 use http::{Extensions, HeaderMap, header::AUTHORIZATION};
 use identity::Caller;
@@ -12,7 +12,7 @@ use upstream::mcp::{Request, wire};
 
 /// One unary request, or one stream.
 pub(super) struct Door {
-    gateway: Arc<Gateway>,
+    pub(super) gateway: Arc<Gateway>,
     metadata: HeaderMap,
     address: Arc<str>,
 }
@@ -33,6 +33,7 @@ impl Door {
                 call_id: ticket.id.to_string(),
                 arguments: arguments.into(),
                 expires_at_ms: ticket.expires_ms,
+                renew_every_ms: ticket.renew_every_ms(),
                 policy_version: live.revision.version,
                 idempotency_key: ticket.idempotency_key().unwrap_or_default().into(),
             }),
@@ -50,7 +51,13 @@ impl Door {
             return Err(Status::invalid_argument("this is the permit of a reservation; give it to Settle"));
         }
         let result = KeptResult { payload: request.result, is_error: request.is_error, form: "raw".into() };
-        let outcome = match self.gateway.engine.finish(&live.at(ticket.version).revision, ticket, result).await {
+        let (engine, revision) = (&self.gateway.engine, &live.at(ticket.version).revision);
+        let ended = if request.abandoned {
+            Err(engine.abandon(revision, ticket).await)
+        } else {
+            engine.finish(revision, ticket, result).await
+        };
+        let outcome = match ended {
             Ok(cleaned) => finish_response::Outcome::Result(cleaned),
             Err(refusal) => finish_response::Outcome::Refusal(to_message(refusal)),
         };
@@ -136,6 +143,7 @@ impl Door {
                 model,
                 max_output_tokens,
                 expires_at_ms: ticket.expires_ms,
+                renew_every_ms: ticket.renew_every_ms(),
             })
         };
         let decision = reserved.await.map_or_else(
@@ -159,6 +167,27 @@ impl Door {
                 )
             })?,
         })
+    }
+
+    pub(super) async fn delegate(&self, request: DelegateRequest) -> Result<DelegateResponse, Status> {
+        let ((live, caller), conversation) =
+            (self.identify(None).await?, engine::conversation_id(&request.conversation));
+        let parent = Call { about: self.about("", "", false, ""), ..self.to_call(&caller, "", b"", &conversation)? };
+        let share = request.budget.map(|budget| match budget {
+            delegate_request::Budget::Tokens(tokens) => Share::Tokens(tokens),
+            delegate_request::Budget::Percent(percent) => Share::Percent(percent),
+        });
+        let [scopes, tools] = [request.scopes, request.tools].map(|list| list.map(|list| list.names));
+        let made = async {
+            let asked = Delegation { actor: Delegation::actor_named(&request.actor)?, scopes, tools, share };
+            self.gateway.engine.delegate(&live.of(&parent).revision, &parent, asked).await
+        };
+        let made = made.await.map_err(|why| match why {
+            Undelegable::Scope(why) => Status::permission_denied(why),
+            Undelegable::Invalid(why) => Status::invalid_argument(why),
+            Undelegable::Unavailable => Status::unavailable("it cannot be checked or recorded right now"),
+        })?;
+        Ok(DelegateResponse { token: made.token, expires_at_ms: made.expires * 1000 })
     }
 
     fn about<'a>(&'a self, reason: &'a str, tool_call_id: &'a str, by_person: bool, traceparent: &str) -> About<'a> {

@@ -82,6 +82,11 @@ impl EnforcerService for Service {
         door.settle(request).await.map(Response::new)
     }
 
+    async fn delegate(&self, request: Request<DelegateRequest>) -> Result<Response<DelegateResponse>, Status> {
+        let (door, request) = self.open(request);
+        door.delegate(request).await.map(Response::new)
+    }
+
     async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
         let (door, request) = self.open(request);
         door.check(&request).await.map(Response::new)

@@ -57,7 +57,7 @@ impl Admission<'_> {
             .given
             .and_then(|given| given.error_percent)
             .unwrap_or_else(|| engine.breakers.error_percent(self.name));
-        (self.risk, heard.error_percent) = (risk::weigh(self.tool.effect, past, refusals, errors), Some(errors));
+        (self.risk, heard.error_percent) = (risk::weigh(case.effect, past, refusals, errors), Some(errors));
         if self.policy.weighs_risk(self.tool) && !case.is_presumed && case.call.continues.is_none() {
             let asks = self.policy.asks(&Vars { risk: Some(&self.risk), ..case.vars(self.tool) });
             self.asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;

@@ -250,14 +250,14 @@ impl<'a> Admission<'a> {
 fn turn(case: &Case, tool: &Tool, suspects: Option<&Suspects>) -> Turn {
     let (rules, name, key) = (&case.revision.policy.conversation, case.call.tool, case.revision.keys.fact_key());
     let digests = |run: &Vec<String>| run.iter().map(|name| Digest::of(&[name])).collect();
-    let call = (!tool.poll || tool.effect.writes()).then(|| canonical::call(key, name, &case.arguments));
+    let call = (!tool.poll || case.effect.writes()).then(|| canonical::call(key, name, &case.arguments));
     Turn {
         // From its admission on, which saves a second step, and is sooner than its result.
         taints: tool.returns != Returns::Trusted,
         is_sensitive: tool.is_sensitive && case.call.continues.is_none(),
         continues: case.call.continues.is_some() || tool.kind.is_relayed(),
         scrutiny: suspects.map(|suspects| suspects.scrutiny(case)),
-        unless: call.filter(|_| tool.effect.writes()),
+        unless: call.filter(|_| case.effect.writes()),
         tool: Digest::of(&[name]),
         call: call.filter(|_| !tool.poll),
         idle_ms: case.conversation.idle_ms(),

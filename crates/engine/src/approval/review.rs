@@ -21,11 +21,11 @@ impl Review {
         let tool = case.tool.filter(|tool| {
             tool.content.on_injection == OnInjection::Approve
                 && tool.returns != Returns::Trusted
-                && !tool.effect.writes()
+                && !case.effect.writes()
         })?;
         let (filing, mut approval) = need::blank(case, tool);
         approval.arguments.truncate(approval.arguments.floor_char_boundary(MAX_ARGUMENTS));
-        let risk = risk::weigh(tool.effect, Past { marks: Past::TAINTED | FLAGGED, ..Past::default() }, 0, 0);
+        let risk = risk::weigh(case.effect, Past { marks: Past::TAINTED | FLAGGED, ..Past::default() }, 0, 0);
         let risk_parts =
             risk.parts.into_iter().take(2).map(|(name, points)| RiskPart { name: name.into(), points }).collect();
         let approval =

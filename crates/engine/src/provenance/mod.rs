@@ -50,7 +50,8 @@ impl<'a> Suspects<'a> {
     pub(crate) fn of(case: &Case, tool: &'a Tool) -> Option<Self> {
         let (known, args) = (&case.revision.policy.known_targets, &case.arguments.value);
         let is_free = |argument: &str| tool.fixed_args.iter().all(|fixed| fixed != argument);
-        let (mut values, mut has_target) = (tool.is_scrutinised().then(Vec::new)?, false);
+        let (mut values, mut has_target) =
+            ((tool.is_scrutinised() && case.effect != Effect::Read).then(Vec::new)?, false);
         for target in &tool.targets {
             let found = target.values(args);
             has_target |= !found.is_empty();

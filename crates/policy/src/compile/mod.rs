@@ -73,6 +73,7 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
     names::check(&tools, pins.as_ref(), faults);
     let known = arguments::Known::new(&tools, pins.as_ref());
     tools::check_arguments(document, &tools, &known, faults);
+    tools::add_read_when(document, &mut tools, &known, faults);
     let conversation = conversation::compile(document, &tools, faults);
 
     let mut selecting = selectors::Selecting::new(&tools, &known);

@@ -142,7 +142,9 @@ impl<'a> Selecting<'a> {
             (by_name, by_action) => by_name.or(by_action).unwrap_or_else(|| (0..self.tools.list.len()).collect()),
         };
         if let Some(effects) = written.effects.get() {
-            selected.retain(|&index| self.tool(index).is_some_and(|tool| effects.contains(&tool.effect)));
+            selected.retain(|&index| {
+                self.tool(index).is_some_and(|tool| tool.effects().any(|effect| effects.contains(&effect)))
+            });
         }
         let resources = self.resources(written.resources, &mut selected, faults);
         let models = union(written.models, faults, |name| self.relayed(Kind::Model, name));
@@ -169,6 +171,7 @@ impl<'a> Selecting<'a> {
             allows: false,
             tools: names(written.tools),
             models: names(written.models),
+            effects: written.effects.value().unwrap_or_default(),
             resources,
             roles: names(written.roles),
             scopes: names(written.scopes),

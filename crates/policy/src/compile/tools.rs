@@ -104,6 +104,7 @@ fn compile_one(
             .unwrap_or_default(),
         recipe: if kind.is_relayed() { None } else { super::recipes::compile(document, name, written, faults) },
         effect: written.effect,
+        read_when: None,
         returns: written.returns,
         targets: super::trust::targets(written, faults),
         provenance: written.provenance.value().unwrap_or(document.provenance),
@@ -140,6 +141,19 @@ fn compile_one(
         rules: Vec::new(),
         limits: Vec::new(),
     }
+}
+
+pub(super) fn add_read_when(document: &Document, tools: &mut Tools, known: &Known, faults: &mut Diagnostics) {
+    let selecting = super::selectors::Selecting::new(tools, known);
+    let compile = |(index, written): (usize, &document::Tool)| {
+        let when = written.read_when.get()?;
+        if written.effect == crate::Effect::Read {
+            faults.add(when.place, "every call of this tool is a `read` already");
+        }
+        selecting.expression(when, when.place, crate::condition::Type::Bool, &[index], faults)
+    };
+    let compiled = Vec::from_iter(document.tools.values().enumerate().map(compile));
+    tools.list.iter_mut().zip(compiled).for_each(|(tool, when)| tool.read_when = when);
 }
 
 /// Checks the names of arguments and of other tools that each tool's own settings use.

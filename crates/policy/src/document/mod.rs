@@ -148,6 +148,9 @@ pub(crate) struct Anonymous {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Tool {
     pub(crate) effect: Effect,
+    /// A condition that makes a call a `read`.
+    #[serde(default)]
+    pub(crate) read_when: Maybe<String>,
     #[serde(default)]
     pub(crate) returns: Returns,
     /// The arguments that say to whom or to what, such as `recipient` or `items.sku`.

@@ -20,6 +20,7 @@ fn vars<'a>(policy: &'a Policy, caller: &'a Caller, name: &'a str, args: Option<
         client: "app",
         name,
         tool: policy.tool(name).unwrap(),
+        effect: policy.tool(name).unwrap().effect,
         args,
         now_us: 1_800_000_000_000_000,
         unknown: &[],

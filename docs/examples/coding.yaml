@@ -1,0 +1,1 @@
+../../crates/pawlgate/src/init/claude-code.yaml

@@ -113,6 +113,8 @@ scenarios:
       - {call: Bash, args: {command: ls .pawlgate}, expect: refuse, rule: commands-leave-secrets-unread}
       - {call: Bash, args: {command: cat .paw*/*}, expect: approve}
       - {call: Bash, args: {command: env}, expect: approve}
+      - {call: Bash, args: {command: jq -n env}, expect: approve}
+      - {call: Bash, args: {command: jq .env package.json}}
       - {call: Read, args: {file_path: /home/me/Documents/taxes.txt}, expect: approve, rule: file-outside-the-repository}
       - {call: Glob, args: {pattern: "/home/me/Documents/**"}, expect: approve, rule: file-outside-the-repository}
       - {call: Glob, args: {pattern: "../**/*.pem"}, expect: approve, rule: file-outside-the-repository}

@@ -6,6 +6,8 @@
 #   free        search and read       1,000                         small          200,000
 #   team        and write and mail    50,000          200           small, large   10 million
 #   enterprise  and export            by contract     5,000         small, large   by contract
+#
+# An enterprise's tokens carry its contract as the numbers `monthly_calls` and `monthly_tokens`, or are refused.
 name: saas
 
 identity:

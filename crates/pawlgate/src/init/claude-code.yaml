@@ -168,6 +168,7 @@ rules:
           | (\s|=|/|\s-\w+)\.\.([/\s;&|]|$)                               # ..
           | \s--?(exec|execdir|ok|okdir|delete|toolexec|vettool|ldflags|pre|hostname-bin|compress\S*
                  |config|index|registry|script-shell|node-options)([\s=]|$)   # an option that runs or fetches something
+          | \bjq\b.*(\$ENV|[^\w.]env)\b                                   # the environment, which holds tokens
           | \s-(fprint\w*|fls|-output)([\s=]|$)                           # a reading command that writes a file
           | \b(sort|tree)\b[^;&|\n]*\s-(-|\w*)o | \buniq\b[^;&|\n]*\*
           ''')

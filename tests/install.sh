@@ -6,7 +6,7 @@ has() {
     postgres) command -v initdb || compgen -G '/usr/lib/postgresql/*/bin/initdb' ||
       compgen -G '/opt/homebrew/opt/postgresql*/bin/initdb' || compgen -G '/usr/local/opt/postgresql*/bin/initdb' ;;
     redis) command -v redis-server ;;
-    git) command -v git ;;
+    git | chromium) command -v "$1" ;;
     nginx) command -v nginx || [[ -x /usr/sbin/nginx ]] ;;
     python) python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' ;;
     node) command -v node && command -v npm ;;
@@ -21,7 +21,7 @@ need() {
     case $what in
       postgres) debian+=(postgresql) brew+=(postgresql@17) ;;
       redis) debian+=(redis-server) brew+=(redis) ;;
-      git) debian+=(git) brew+=(git) ;;
+      git | chromium) debian+=("$what") brew+=("$what") ;;
       nginx) debian+=(nginx-light) brew+=(nginx) ;;
       python) debian+=(python3-venv) brew+=(python) ;;
       node) debian+=(nodejs npm) brew+=(node) ;;

@@ -22,6 +22,7 @@ use crate::{
 const AT_ONCE: u64 = 1000;
 const CONVERSATION_CALLS: u64 = 20;
 const CALLS_A_BATCH: u64 = 2000;
+const VISITS: usize = 10;
 /// The calls are spread over this long before now.
 const SPAN_US: u64 = 30 * 86_400_000_000;
 
@@ -72,6 +73,10 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
         );
     }
 
+    for (page, slowest) in pages(pawlgate, calls).await? {
+        row(&format!("Console, {page}, slowest of {VISITS} in ms"), slowest.as_secs_f64() * 1e3);
+    }
+
     let (seconds, _) = run(pawlgate, &["audit", "verify"], "verified")?;
     row("`audit verify`, calls/s", calls as f64 / seconds);
     let (seconds, _) = run(pawlgate, &["audit", "export", "--since", "6d"], "export")?;
@@ -87,6 +92,49 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
     }
 
     crate::report::print_figures(&rows, json)
+}
+
+async fn pages(pawlgate: &Pawlgate, calls: u64) -> Result<Vec<(&'static str, Duration)>> {
+    let link = pawlgate.run(&["console"])?;
+    let (base, _) = link.split_once("/login").context("`console` prints no link")?;
+    let browser = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build()?;
+    let login = browser.get(&link).send().await?;
+    let cookie = login
+        .headers()
+        .get("set-cookie")
+        .context("the link does not log in")?
+        .to_str()?
+        .split(';')
+        .next()
+        .unwrap_or_default();
+    let (mut slowest, old) = (Vec::new(), conversation(calls / 10));
+    for (page, path) in [
+        ("overview of a month", "/?range=month"),
+        ("approvals", "/approvals"),
+        ("latest conversations", "/conversations"),
+        ("search by user", "/conversations?tenant=tenant7&user=user7"),
+        ("search that finds nothing", "/conversations?tool=none&verdict=refuse"),
+        ("timeline", &format!("/conversations/timeline?id={old}")),
+        ("policies", "/policies"),
+        ("fleet", "/fleet"),
+    ] {
+        let mut times = Vec::new();
+        for _ in 0..VISITS {
+            let began = Instant::now();
+            let html = browser
+                .get(format!("{base}{path}"))
+                .header("cookie", cookie)
+                .send()
+                .await?
+                .error_for_status()?
+                .text()
+                .await?;
+            times.push(began.elapsed());
+            ensure!(!html.contains(r#"role="alert""#), "the page {path} shows an error");
+        }
+        slowest.push((page, percentile(&mut times, 100)));
+    }
+    Ok(slowest)
 }
 
 fn conversation(call: u64) -> String {

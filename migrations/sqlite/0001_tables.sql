@@ -118,3 +118,20 @@ CREATE TABLE canary_tallies (
     refused bigint NOT NULL,
     PRIMARY KEY (policy, canary, version)
 );
+
+CREATE TABLE activity (
+    tenant  text   NOT NULL,
+    step_us bigint NOT NULL,
+    from_us bigint NOT NULL,
+    calls   bigint NOT NULL,
+    refused bigint NOT NULL,
+    tokens  bigint NOT NULL,
+    PRIMARY KEY (tenant, step_us, from_us)
+);
+
+CREATE TABLE alerts (
+    id    text PRIMARY KEY,
+    at_us bigint NOT NULL,
+    body  text   NOT NULL
+);
+CREATE INDEX alerts_by_time ON alerts (at_us);

@@ -17,7 +17,7 @@ async fn odd(is_stuck: Arc<AtomicBool>, cursor: Option<&'static str>) -> String 
             std::future::pending::<()>().await;
         }
         Json(
-            json!({"jsonrpc": "2.0", "id": request["id"], "result": {"supportedVersions": ["2026-07-28"], "tools": [{"name": "odd"}], "nextCursor": cursor}}),
+            json!({"jsonrpc": "2.0", "id": request["id"], "result": {"supportedVersions": ["2026-07-28"], "tools": [{"name": "odd", "inputSchema": {"type": "object", "properties": {"amount": {}}}}], "nextCursor": cursor}}),
         )
     };
     serve(Router::new().route("/", post(answer))).await
@@ -38,8 +38,13 @@ async fn a_stuck_dead_or_endless_member_costs_only_its_own_tools() {
         |line: &dyn Fn(usize, &str) -> String| String::from_iter(urls.iter().enumerate().map(|(n, url)| line(n, url)));
     let upstreams = lines(&|n, url| format!("  u{n}: {{mcp: '{url}', prefix: u{n}_}}\n"));
     let tools = lines(&|n, _| format!("  'u{n}_*': {{upstream: u{n}, effect: read}}\n"));
-    let mut solo = Solo::start(&format!("upstreams:\n{upstreams}tools:\n{tools}rules: [allow: {{}}]"));
-    assert_contains(&solo.node.process.log(), "`u1`: its list of tools never ends");
+    let policy = format!("upstreams:\n{upstreams}tools:\n{tools}rules:\n  - allow: {{}}\n");
+    let mut solo = Solo::start(&policy);
+    eventually("the endless list is given up", async || {
+        solo.node.process.log().contains("`u1`: its list of tools never ends")
+    })
+    .await;
+    solo.wait_for_pin(&policy, "u0_odd").await;
     is_stuck.store(true, Ordering::SeqCst);
     solo.node.restart().unwrap();
     solo.node.wait_ready().unwrap();

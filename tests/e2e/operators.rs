@@ -55,8 +55,9 @@ async fn each_role_can_do_what_it_should_and_no_more() {
         ))
     };
     let (own, fleet) = (
-        "export-audit list-breakers list-budgets list-changes list-halts who-am-i list-approvals get-approval decide-approval watch-approvals",
-        "get-cluster get-version list-nodes list-versions get-rollout verify-audit",
+        "export-audit list-breakers list-budgets list-changes list-halts who-am-i list-approvals get-approval decide-approval watch-approvals \
+         create-login open-session close-session get-activity",
+        "get-cluster get-version list-nodes list-versions get-rollout verify-audit list-policies check-call list-alerts",
     );
     let (stop, change) = (
         "add-halt resume revoke-token grant-budget",
@@ -67,7 +68,7 @@ async fn each_role_can_do_what_it_should_and_no_more() {
     assert_eq!(api.open_to(&add("a", "--role approver --group finance")).await, sorted(&[own, fleet]));
     assert_eq!(api.open_to(&add("o", "--role operator")).await, sorted(&[own, fleet, stop, change]));
     assert_eq!(api.open_to(&add("t", "--role admin --tenant acme")).await, sorted(&[own, stop, "mint-token"]));
-    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 34);
+    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 41);
     assert_eq!(api.open_to(&solo.pawlgate.token("ann", "--role admin")).await, Vec::<String>::new());
     assert_eq!(solo.pawlgate.column(&["operators", "list"], "groups"), json!([["finance"], [], [], [], []]));
 }

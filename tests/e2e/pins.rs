@@ -65,11 +65,7 @@ async fn a_pin_outlasts_a_change_of_the_server_until_it_is_accepted() {
     upstream.set_tools(vec![refund(10)]);
     let mut solo = Solo::start(&upstream.open_policy(""));
     let (agent, large) = (solo.agent("ann", ""), json!({"order_id": "1", "tenant_id": "t", "amount": 50}));
-    let misspelt = upstream.open_policy("  - deny: {when: args.amout > 5}");
-    eventually("the tools are pinned", async || {
-        solo.pawlgate.apply(&misspelt).is_err() || solo.pawlgate.run(&["policy", "rollback"]).is_err()
-    })
-    .await;
+    solo.wait_for_pin(&upstream.open_policy(""), "refund").await;
 
     upstream.set_tools(vec![refund(100), json!({"name": "new"})]);
     solo.node.restart().unwrap();

@@ -10,6 +10,10 @@ impl Audited {
         }
     }
 
+    pub fn alerts(&self) -> impl Iterator<Item = &String> {
+        self.decision.iter().flat_map(|it| &it.alerts).chain(self.outcome.iter().flat_map(|it| &it.alerts))
+    }
+
     /// Its tenant, user, agent and conversation.
     pub fn whose(&self) -> [&str; 4] {
         match self {

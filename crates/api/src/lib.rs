@@ -10,6 +10,7 @@ mod generated {
 }
 mod openapi;
 mod scope;
+mod words;
 
 pub use bearer::{Bearer, bearer_token};
 pub use generated::*;
@@ -25,3 +26,19 @@ pub const MAX_CONTROL_MESSAGE: usize = 128 << 20;
 /// The address that a request came from, among its extensions.
 #[derive(Clone)]
 pub struct Source(pub std::sync::Arc<str>);
+
+/// The HTTP status that stands for a gRPC one.
+pub fn http_status(code: tonic::Code) -> http::StatusCode {
+    use http::StatusCode;
+    use tonic::Code;
+    match code {
+        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::Aborted => StatusCode::CONFLICT,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}

@@ -69,6 +69,10 @@ pub(crate) enum Job {
         policy: String,
         query: api::BudgetQuery,
     },
+    Check {
+        policy: String,
+        call: Box<api::ImaginedCall>,
+    },
     Describe,
     /// Say what the store must hold, and which runs go on.
     Witness,
@@ -87,6 +91,7 @@ pub(crate) struct Findings {
     pub(crate) nodes: Vec<Node>,
     pub(crate) resumed: Vec<Conversation>,
     pub(crate) budgets: Vec<api::Budget>,
+    pub(crate) check: Option<api::CheckResponse>,
     /// How many policies' ledgers were looked at, and what kept others' from it.
     pub(crate) searched: usize,
     pub(crate) errors: Vec<String>,
@@ -201,7 +206,7 @@ impl Control {
             Job::AwaitVersion { wait, .. } => *wait,
             Job::AwaitGuards { .. } => GUARDS_WAIT,
             Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
-            Job::Revive { .. } | Job::Budgets { .. } => LEDGER_WAIT,
+            Job::Revive { .. } | Job::Budgets { .. } | Job::Check { .. } => LEDGER_WAIT,
             Job::Describe | Job::Witness | Job::Announce(_) => Duration::ZERO,
         };
         let ask = Ask::Own(job.clone());
@@ -250,6 +255,9 @@ impl Control {
             Job::Budgets { policy, query } => {
                 found.take(self.fleet.command_each_policy(&policy, &Command::Budgets(query), LEDGER_WAIT).await)
             }
+            Job::Check { policy, call } => {
+                found.take(self.fleet.command_each_policy(&policy, &Command::Check(*call), LEDGER_WAIT).await)
+            }
             Job::Witness => {
                 found.anchors.push(self.audit.chains.anchors());
                 found.runs = self.fleet.nodes().iter().map(|node| node.run).chain([self.audit.run.id]).collect();
@@ -275,6 +283,7 @@ impl Findings {
             self.errors.extend(Some(result.error).filter(|error| !error.is_empty()));
             self.resumed.extend(result.resumed);
             self.budgets.extend(result.budgets);
+            self.check = self.check.take().or(result.check);
         }
     }
 
@@ -285,6 +294,7 @@ impl Findings {
         self.nodes.extend(other.nodes);
         self.resumed.extend(other.resumed);
         self.budgets.extend(other.budgets);
+        self.check = self.check.take().or(other.check);
         self.searched += other.searched;
         self.errors.extend(other.errors);
         self.anchors.extend(other.anchors);

@@ -9,7 +9,7 @@ use tonic::{Status, metadata::MetadataMap};
 pub const OWN_JOIN_TOKEN: &str = "run";
 
 /// The first admin, and the way back in when all other tokens are lost.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Admin {
     pub(crate) name: String,
     pub(crate) issued_ms: u64,

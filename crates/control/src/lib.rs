@@ -1,6 +1,7 @@
 //! The control plane: policy versions, pins, approvals, the registry of enforcers and the audit store in SQL,
 //! and halts, breakers and credentials in a Raft group.
 
+mod activity;
 mod admin;
 mod approvals;
 mod audit;
@@ -18,6 +19,7 @@ mod published;
 mod raft;
 mod rollouts;
 mod routes;
+mod sessions;
 mod state;
 pub mod store;
 mod stream;

@@ -7,7 +7,12 @@ use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use identity::{ClaimNames, Issuer, Rejected, Trust, Verifier};
 use tonic::Status;
 
-use crate::{Control, credentials::Admin, now_us};
+use crate::{
+    Control,
+    credentials::Admin,
+    now_us,
+    sessions::{Proof, Visit},
+};
 
 const TOKEN_PREFIX: &str = "pawl_operator_";
 pub const ROLES: [&str; 4] = ["viewer", "approver", "operator", "admin"];
@@ -39,7 +44,7 @@ pub(crate) enum Need {
 
 /// An authenticated operator.
 #[derive(Clone)]
-pub(crate) struct Actor(pub(crate) Operator);
+pub(crate) struct Actor(pub(crate) Operator, pub(crate) Visit);
 
 impl Actor {
     pub(crate) fn name(&self) -> &str {
@@ -110,27 +115,38 @@ pub(crate) fn new_token() -> Result<(String, String), Status> {
 
 impl Control {
     pub(crate) async fn identify(&self, token: Option<&[u8]>) -> Result<Actor, Status> {
-        let (token, state) = (token.unwrap_or_default(), self.group.current());
-        if let Some(Admin { name, issued_ms }) = self.root.open(token) {
-            if state.revoked_names.get(&name).is_some_and(|&revoked_ms| issued_ms <= revoked_ms) {
-                return Err(Status::unauthenticated("this admin token has been revoked"));
+        let token = token.unwrap_or_default();
+        let proof = match &self.login {
+            _ if let Some(visit) = self.visit(token).await? => return self.honour(visit),
+            _ if let Some(admin) = self.root.open(token) => Proof::Secret(admin),
+            _ if token.starts_with(TOKEN_PREFIX.as_bytes()) => Proof::Stored(blake3::hash(token).to_string()),
+            Some(login) if token.starts_with(b"ey") => login.identify(token).await?,
+            _ => {
+                return Err(Status::unauthenticated(
+                    "this needs an admin token of this control plane; `pawlgate control admin-token` makes one",
+                ));
             }
-            return Ok(Actor(Operator { name, roles: vec!["admin".into()], ..Operator::default() }));
-        }
-        if token.starts_with(TOKEN_PREFIX.as_bytes()) {
-            let stored = state.operators.get(blake3::hash(token).to_hex().as_str());
-            let live = stored.filter(|operator| operator.expires_at_us == 0 || now_us() < operator.expires_at_us);
-            return live
-                .cloned()
-                .map(Actor)
-                .ok_or_else(|| Status::unauthenticated("this admin token is unknown, expired or revoked"));
-        }
-        match &self.login {
-            Some(login) if token.starts_with(b"ey") => login.identify(token, &state.revoked_tokens).await,
-            _ => Err(Status::unauthenticated(
-                "this needs an admin token of this control plane; `pawlgate control admin-token` makes one",
-            )),
-        }
+        };
+        self.honour(Visit { id: String::new(), proof, until_ms: u64::MAX })
+    }
+
+    /// Checked at each request, so that a session ends with the token that it was made from.
+    fn honour(&self, visit: Visit) -> Result<Actor, Status> {
+        let state = self.group.current();
+        let operator = match &visit.proof {
+            Proof::Secret(Admin { name, issued_ms }) => state
+                .revoked_names
+                .get(name)
+                .is_none_or(|revoked_ms| revoked_ms < issued_ms)
+                .then(|| Operator { name: name.clone(), roles: vec!["admin".into()], ..Operator::default() }),
+            Proof::Stored(hash) => state.operators.get(hash).cloned(),
+            Proof::Oidc(fingerprint, operator) => {
+                (!state.revoked_tokens.contains_key(fingerprint)).then(|| Operator::clone(operator))
+            }
+        };
+        let live = operator.filter(|operator| operator.expires_at_us == 0 || now_us() < operator.expires_at_us);
+        live.map(|operator| Actor(operator, visit))
+            .ok_or_else(|| Status::unauthenticated("this admin token is unknown, expired or revoked"))
     }
 }
 
@@ -148,7 +164,7 @@ impl Login {
         }
     }
 
-    async fn identify(&self, token: &[u8], revoked: &std::collections::BTreeMap<String, u64>) -> Result<Actor, Status> {
+    async fn identify(&self, token: &[u8]) -> Result<Proof, Status> {
         let refuse = |reason: &str| {
             Status::unauthenticated(format!(
                 "this needs an admin token, or a login at {}: {reason}",
@@ -170,25 +186,25 @@ impl Login {
                 Err(refuse("the token has other audiences too, so an agent may hold it"))
             }
             () if caller.delegation_depth > 0 => Err(refuse("the token is held by an agent")),
-            () if revoked.contains_key(blake3::Hash::from(caller.fingerprint).to_hex().as_str()) => {
-                Err(refuse("the token has been revoked"))
-            }
             // An empty list means no tenant here, and must not come to mean all.
             () if tenants.as_ref().is_some_and(Vec::is_empty) => {
                 Err(Status::permission_denied("the token is for no tenant"))
             }
             () => {
                 let (name, tenants) = (format!("oidc:{}", caller.user), tenants.unwrap_or_default());
-                Ok(Actor(Operator {
-                    name,
-                    roles,
-                    groups,
-                    tenants,
-                    expires_at_us: (caller.expires as i64).saturating_mul(1_000_000),
-                    added_by: String::new(),
-                    issuer: caller.issuer().into(),
-                    subject: caller.subject().into(),
-                }))
+                Ok(Proof::Oidc(
+                    blake3::Hash::from(caller.fingerprint).to_string(),
+                    Box::new(Operator {
+                        name,
+                        roles,
+                        groups,
+                        tenants,
+                        expires_at_us: (caller.expires as i64).saturating_mul(1_000_000),
+                        added_by: String::new(),
+                        issuer: caller.issuer().into(),
+                        subject: caller.subject().into(),
+                    }),
+                ))
             }
         }
     }

@@ -20,6 +20,10 @@ pub(crate) fn pack(root: &Root, notice: &Notice) -> String {
     root.cipher().encrypt(&notice.id, notice.encode_to_vec()).unwrap_or_default()
 }
 
+pub(crate) fn unpack(root: &Root, id: &str, body: &str) -> Option<Notice> {
+    Notice::decode(root.cipher().decrypt(id, body)?.as_slice()).ok()
+}
+
 /// Alerts of one `kind` within a minute share an id, so only the first is sent.
 pub(crate) fn alert(policy: &str, kind: &str, text: String, at_us: i64) -> Notice {
     let id =
@@ -36,6 +40,13 @@ pub(crate) fn alerts_of(policy: &str, decision: &Decision, alerts: &[String]) ->
 }
 
 impl Control {
+    /// Keeps an alert for the console, and has it sent.
+    pub(crate) async fn raise(&self, alert: &Notice) -> sqlx::Result<()> {
+        let body = pack(&self.root, alert);
+        self.store.add_alert(&alert.id, alert.at_us, &body).await?;
+        self.store.add_notice(&alert.id, &alert.policy, &body).await.map(|()| self.outbox.notify_one())
+    }
+
     /// Never returns.
     pub(crate) async fn deliver_forever(&self) {
         loop {
@@ -52,8 +63,8 @@ impl Control {
     }
 
     async fn deliver(&self, (id, attempts, body): (String, i64, String)) -> sqlx::Result<()> {
-        let notice = self.root.cipher().decrypt(&id, &body).and_then(|bytes| Notice::decode(bytes.as_slice()).ok());
-        let Some(mut notice) = notice.filter(|notice| now_us() < notice.at_us + GIVE_UP_US) else {
+        let Some(mut notice) = unpack(&self.root, &id, &body).filter(|notice| now_us() < notice.at_us + GIVE_UP_US)
+        else {
             return self.store.delete_notice(&id).await;
         };
         let base = self.settings.public_url.as_ref().unwrap_or(&self.group.own.url).trim_end_matches('/');

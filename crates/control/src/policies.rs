@@ -179,17 +179,13 @@ impl Control {
         self.everywhere(Job::AwaitVersion { policy: policy.into(), version: 0, wait: Duration::from_secs(1) }).await;
     }
 
-    pub(crate) async fn accept_tools(&self, policy: &str, dry_run: bool) -> sqlx::Result<Vec<ChangedTools>> {
-        let mut changes = self.store.pins(policy).await?;
-        changes.retain(|pin| pin.listed != pin.pinned);
-        if !dry_run {
-            for change in &changes {
-                self.store.pin(policy, &change.upstream, &change.listed).await?;
-            }
-            self.refresh_everywhere(policy).await;
-            self.log_recheck(policy).await;
+    pub(crate) async fn accept_tools(&self, policy: &str, changes: &[ChangedTools]) -> sqlx::Result<()> {
+        for change in changes {
+            self.store.pin(policy, &change.upstream, &change.listed).await?;
         }
-        Ok(changes)
+        self.refresh_everywhere(policy).await;
+        self.log_recheck(policy).await;
+        Ok(())
     }
 
     async fn publish(

@@ -90,8 +90,7 @@ impl Control {
             // Under one id on every node.
             let notice =
                 api::Notice { at_us: now_us(), ..outbox::alert(policy, &format!("canary {version}"), text, 0) };
-            self.store.add_notice(&notice.id, policy, &outbox::pack(&self.root, &notice)).await.ok();
-            self.outbox.notify_one();
+            self.raise(&notice).await.ok();
         }
     }
 

@@ -35,7 +35,7 @@ pub(crate) struct State {
     pub(crate) operators: BTreeMap<String, Operator>,
     /// Tokens that were made from the root secret under such a name before this time are void.
     pub(crate) revoked_names: BTreeMap<String, u64>,
-    /// The ids of nodes and join tokens, until their credentials have expired anyway.
+    /// The ids of nodes, join tokens, sessions and logins, until their credentials have expired anyway.
     pub(crate) revoked_ids: BTreeMap<String, u64>,
     /// The fingerprints of agent tokens, likewise.
     pub(crate) revoked_tokens: Arc<BTreeMap<String, u64>>,
@@ -91,9 +91,11 @@ pub(crate) enum Change {
         until_ms: u64,
         limited: bool,
     },
-    RevokeJoinToken {
+    /// Ends a join token, a session or a login. With an `attempt`, it fails if another has been first.
+    Retire {
         id: String,
         until_ms: u64,
+        attempt: Option<String>,
     },
     RevokeNode {
         policy: String,
@@ -166,7 +168,14 @@ impl State {
             Change::RevokeToken { fingerprint, until_ms, .. } => {
                 _ = Arc::make_mut(&mut self.revoked_tokens).insert(fingerprint, until_ms)
             }
-            Change::RevokeJoinToken { id, until_ms } => _ = self.revoked_ids.insert(id, until_ms),
+            Change::Retire { id, attempt: Some(attempt), .. }
+                if self.revoked_ids.contains_key(&id) && !self.revoked_ids.contains_key(&attempt) =>
+            {
+                return Err("it has been used".into());
+            }
+            Change::Retire { id, until_ms, attempt } => {
+                self.revoked_ids.extend([id].into_iter().chain(attempt).map(|id| (id, until_ms)))
+            }
             Change::RevokeNode { ids, .. } if ids.iter().all(|id| self.revoked_ids.contains_key(id)) => {}
             Change::RevokeNode { policy, ids, until_ms } => {
                 self.revoked_ids.extend(ids.into_iter().map(|id| (id, until_ms)));

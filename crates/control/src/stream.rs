@@ -108,7 +108,9 @@ impl Stream {
                     unsaved.send_modify(|unsaved| drop(unsaved.listings.insert(upstream, tools)));
                 }
                 Some(Up::Records(batch)) => drop(batches.send(batch).await),
-                Some(Up::CommandResult(result)) => drop(awaited.remove(&result.id).map(|waiting| waiting.send(result))),
+                Some(Up::CommandResult(result)) => {
+                    _ = awaited.remove(&result.id).map(|waiting| waiting.send(result).ok())
+                }
                 Some(Up::GuardsApplied(serial)) => seat.applied_guards(serial),
                 Some(Up::BreakerReports(json)) => {
                     for (tool, report) in decode::<Vec<(String, Report)>>(json.as_bytes())? {

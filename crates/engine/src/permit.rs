@@ -170,7 +170,13 @@ impl<'a> Permit<'a> {
     fn ending(&self, status: Status) -> Outcome {
         let outcome = records::outcome(self.ticket.id, self.ticket.began_us, status);
         let (usage, charged_tokens) = self.charge(status).map_or((None, 0), |(usage, cost)| (Some(usage), cost));
-        Outcome { order: (outcome.at_us + self.ticket.ledger_lead).cast_unsigned(), usage, charged_tokens, ..outcome }
+        Outcome {
+            order: (outcome.at_us + self.ticket.ledger_lead).cast_unsigned(),
+            usage,
+            charged_tokens,
+            tenant: self.ticket.tenant.clone(),
+            ..outcome
+        }
     }
 
     /// Stage 8. Most successes have nothing to tell the ledger, and cost no second round trip.

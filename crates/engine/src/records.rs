@@ -85,7 +85,11 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         set_args: content::head(&case.arguments.masked_set_args, MAX_ARGUMENTS).into(),
         hidden,
         code: refusal.map_or("", |refusal| refusal.code.name()).into(),
-        rule: refusal.map_or(case.allowed_by, |refusal| &refusal.rule).into(),
+        rule: refusal
+            .map(|refusal| &refusal.rule)
+            .or(journey.questions.first())
+            .map_or(case.allowed_by, String::as_str)
+            .into(),
         message: refusal.map(|refusal| masker.text(&refusal.message).into_owned()).unwrap_or_default(),
         circumstantial: refusal.is_some_and(|refusal| refusal.cause != Cause::Policy),
         approval_id: approval_id

@@ -93,6 +93,8 @@ pub struct Ticket {
     /// Of the policy.
     pub version: u64,
     pub(crate) tool: String,
+    /// Only of a model request.
+    pub(crate) tenant: String,
     pub(crate) conversation: Key,
     pub(crate) returns: Returns,
     pub(crate) voucher: Option<Voucher>,
@@ -139,6 +141,11 @@ impl Ticket {
             id: case.id,
             expires_ms: 0,
             tool: case.call.tool.into(),
+            tenant: if case.tool.is_some_and(|tool| tool.model.is_some()) {
+                case.call.caller.tenant.clone()
+            } else {
+                String::new()
+            },
             writes: case.effect.writes(),
             timeout_ms: timeout.as_millis() as u64,
             began_us: case.at_us,

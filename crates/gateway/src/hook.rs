@@ -12,6 +12,9 @@ use hyper::body::Incoming;
 
 use crate::{Gateway, Live, fault::Fault, intake, json_response};
 
+/// The client submits that as a prompt, and nothing else tells it from the user's words.
+const SUB_AGENTS_ANSWER: &str = "<task-notification>";
+
 /// The members of `hookSpecificOutput`, with their values as JSON text.
 type Output = Vec<(&'static str, String)>;
 
@@ -42,7 +45,10 @@ impl Gateway {
         };
         let revision = &live.of(&call).revision;
         if event == "UserPromptSubmit" {
-            self.engine.observe(revision, &call, &text("prompt")?).await?;
+            let prompt = text("prompt")?;
+            if !prompt.contains(SUB_AGENTS_ANSWER) {
+                self.engine.observe(revision, &call, &prompt).await?;
+            }
             return Ok("{}".into());
         } else if !matches!(&*event, "PreToolUse" | "PostToolUse" | "PostToolUseFailure") {
             return Err(Fault::invalid(format!("the event `{event:.40}` is not served")));
@@ -59,9 +65,9 @@ impl Gateway {
                 &format!("The arguments may have at most {} bytes; make a smaller call.", self.max_request_bytes),
             ),
             "PreToolUse" if passes_mcp && self.leave_to_mcp(&live, &call).await => Vec::new(),
-            "PreToolUse" => {
-                self.before_tool(&live, &call).await.unwrap_or_else(|refusal| decision("deny", &refusal.message))
-            }
+            "PreToolUse" => self.before_tool(&live, &call).await.unwrap_or_else(|refusal| {
+                decision("deny", &format!("{} (Pawlgate: {})", refusal.message, refusal.rule))
+            }),
             _ if passes_mcp => Vec::new(),
             "PostToolUse" => {
                 self.after_tool(&live, &call, input.borrow("tool_response").unwrap_or("null"), false).await

@@ -10,12 +10,15 @@ use jsonwebtoken::{
     DecodingKey, Header,
     jwk::{Jwk, PublicKeyUse},
 };
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::Mutex;
 use url::{Host, Url};
 
-use crate::Issuer;
+use crate::{
+    Issuer,
+    oidc::{Failure, fetch_json},
+};
 
 /// Anyone can send a token with a new key id, so those cause a fetch at most this often.
 const REFETCH_PAUSE: Duration = Duration::from_secs(10);
@@ -23,8 +26,6 @@ const REFETCH_PAUSE: Duration = Duration::from_secs(10);
 const FIRST_FETCH_PAUSE: Duration = Duration::from_secs(1);
 /// Older keys are fetched again in the background, so that a withdrawn key stops working.
 const MAX_AGE: Duration = Duration::from_secs(300);
-const FETCH_TIMEOUT: Duration = Duration::from_secs(3);
-const MAX_DOCUMENT: usize = 1 << 20;
 
 /// Whether keys from `url` are safe from the network: it is HTTPS, or on this machine.
 pub fn is_trustworthy_url(url: &Url) -> bool {
@@ -114,28 +115,15 @@ impl RemoteKeys {
 
     async fn fetch(&self) -> Result<KeySet, Failure> {
         #[derive(Deserialize)]
-        struct Discovery {
-            issuer: String,
-            jwks_uri: String,
-        }
-        #[derive(Deserialize)]
         struct Keys {
             keys: Vec<Value>,
         }
         let url = match &self.issuer.jwks_url {
             Some(url) => url.clone(),
-            None => {
-                let base = self.issuer.url.trim_end_matches('/');
-                let found: Discovery =
-                    get_json(&format!("{base}/.well-known/openid-configuration"), &self.extra_roots).await?;
-                if !self.issuer.is(&found.issuer) {
-                    return Err(format!("its discovery document is for {}", found.issuer).into());
-                }
-                found.jwks_uri
-            }
+            None => self.issuer.discover(&self.extra_roots).await?.jwks_uri,
         };
         // One key of an unknown kind must not spoil the set.
-        let keys = get_json::<Keys>(&url, &self.extra_roots)
+        let keys = fetch_json::<Keys>(&url, &self.extra_roots, |client, url| client.get(url))
             .await?
             .keys
             .into_iter()
@@ -144,26 +132,4 @@ impl RemoteKeys {
             .filter(|set| !set.keys.is_empty())
             .ok_or_else(|| format!("{url} holds no usable key").into())
     }
-}
-
-type Failure = Box<dyn std::error::Error + Send + Sync>;
-
-async fn get_json<T: DeserializeOwned>(url: &str, extra_roots: &[u8]) -> Result<T, Failure> {
-    let url = Url::parse(url)?;
-    if !is_trustworthy_url(&url) {
-        return Err(format!("{url} is not HTTPS").into());
-    }
-    let builder = reqwest::Client::builder().timeout(FETCH_TIMEOUT).https_only(url.scheme() == "https");
-    let builder = if is_loopback(&url) { builder.no_proxy() } else { builder };
-    let roots = reqwest::Certificate::from_pem_bundle(extra_roots)?;
-    let builder = if url.scheme() == "https" { builder.tls_certs_merge(roots) } else { builder.tls_certs_only([]) };
-    let mut response = builder.build()?.get(url).send().await?.error_for_status()?;
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        body.extend(chunk);
-        if body.len() > MAX_DOCUMENT {
-            return Err("its answer is larger than 1 MiB".into());
-        }
-    }
-    Ok(serde_json::from_slice(&body)?)
 }

@@ -46,6 +46,8 @@ pub(crate) enum Command {
     Policy(operator::policy::Args),
     /// List, show, approve and deny the calls that wait for a person
     Approvals(operator::approvals::Args),
+    /// Print a link that logs in to the console, once and within five minutes
+    Console(operator::Connection),
     /// Stop calls on every enforcer, at once
     Halt(operator::halts::HaltArgs),
     /// List the halts in force

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use api::{Audited, Change, Decision, Entry, Outcome};
 use chrono::{DateTime, SecondsFormat};
-use content::json::{self, Object};
+use console::account::{Tokens, arguments_sent, id};
+use content::json;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
@@ -78,43 +79,6 @@ struct Ended {
     result_tokens: u64,
     returns: Option<String>,
     cleaning: Vec<String>,
-}
-
-/// Of a model request.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Tokens {
-    input: u64,
-    cached_input: u64,
-    output: u64,
-    reserved: u64,
-    charged: u64,
-    estimated: bool,
-}
-
-impl Tokens {
-    /// One that has not been seen to end stays charged in full.
-    pub(crate) fn of(decision: &Decision, outcome: Option<&Outcome>) -> Option<Self> {
-        let (reserved, is_model) = (decision.reserved_tokens, policy::Kind::of(&decision.tool) == policy::Kind::Model);
-        let Some(outcome) = outcome else {
-            return (is_model && decision.was_let_through()).then(|| Self {
-                reserved,
-                charged: reserved,
-                estimated: true,
-                ..Self::default()
-            });
-        };
-        let api::Usage { input, cached_input, output, estimated } = outcome.usage?;
-        Some(Self { input, cached_input, output, reserved, charged: outcome.charged_tokens, estimated })
-    }
-
-    pub(crate) fn describe(&self) -> String {
-        let Self { input, cached_input, output, reserved, charged, estimated } = self;
-        format!(
-            "{charged} charged of {reserved} reserved{}; {input} in, {cached_input} cached, {output} out",
-            if *estimated { ", by estimate" } else { "" }
-        )
-    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -357,18 +321,6 @@ pub(crate) fn any_event(event: Audited) -> serde_json::Result<String> {
         (entry, change) => return serde_json::to_string(&Line::new(Audited { entry, change, ..event })),
     };
     Ok(value.to_string())
-}
-
-/// `None` where they are the arguments as received, or were never sent.
-pub(crate) fn arguments_sent(decision: &Decision) -> Option<String> {
-    let set = Object::parse(&decision.set_args).ok().filter(|_| decision.was_let_through())?;
-    let mut arguments = Object::parse(&decision.arguments).ok()?;
-    set.iter().for_each(|(name, value)| arguments.set(name, value));
-    Some(arguments.text().into_owned())
-}
-
-pub(crate) fn id(bytes: &[u8]) -> Uuid {
-    Uuid::from_slice(bytes).unwrap_or_default()
 }
 
 fn micros(at_us: i64) -> String {

@@ -76,6 +76,7 @@ async fn execute(cli: Cli) -> Result<ExitCode> {
         Command::Token(args) => return operator::token::execute(args, output).await,
         Command::Policy(args) => return operator::policy::execute(args, output).await,
         Command::Halt(args) => return operator::halts::halt(args, output).await,
+        Command::Console(connection) => operator::console::execute(connection, output).await?,
         Command::Halts(connection) => operator::halts::list(connection, output).await?,
         Command::Resume(args) => return operator::halts::resume(args, output).await,
         Command::Approvals(args) => operator::approvals::execute(args, output).await?,

@@ -9,6 +9,7 @@ mod catalog;
 mod compile;
 mod condition;
 mod diagnostic;
+pub mod diff;
 mod document;
 mod glob;
 mod limit;

@@ -3,12 +3,20 @@
 use std::sync::Arc;
 
 use aws_lc_rs::{
+    digest::{SHA256, digest},
     encoding::AsDer,
     rand::SystemRandom,
     signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, Ed25519KeyPair},
 };
-use axum::{Json, Router, http::StatusCode, routing::get};
-use base64::{Engine, engine::general_purpose::STANDARD};
+use axum::{
+    Form, Json, Router,
+    http::{HeaderMap, StatusCode},
+    routing::{get, post},
+};
+use base64::{
+    Engine,
+    engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD},
+};
 use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp, jwk::Jwk};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -64,14 +72,19 @@ impl Issuer {
             fetches: Arc::default(),
         };
         issuer.publish(keys);
-        let (discovery, served) =
-            (json!({"issuer": issuer.url, "jwks_uri": format!("{}/keys", issuer.url)}), issuer.clone());
+        let at = |path: &str| format!("{}/{path}", issuer.url);
+        let (discovery, served) = (
+            json!({"issuer": issuer.url, "jwks_uri": at("keys"), "authorization_endpoint": at("authorize"), "token_endpoint": at("token")}),
+            issuer.clone(),
+        );
         let keys = async move || {
             *served.fetches.lock() += 1;
             served.keys.lock().as_ref().map(|keys| Json(json!({"keys": keys}))).ok_or(StatusCode::SERVICE_UNAVAILABLE)
         };
-        let router =
-            Router::new().route("/.well-known/openid-configuration", get(Json(discovery))).route("/keys", get(keys));
+        let router = Router::new()
+            .route("/.well-known/openid-configuration", get(Json(discovery)))
+            .route("/keys", get(keys))
+            .route("/token", post(redeem));
         tokio::spawn(axum::serve(listener, router).into_future());
         issuer
     }
@@ -87,4 +100,13 @@ impl Issuer {
         claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         jsonwebtoken::encode(&key.header, &claims, &key.key).unwrap()
     }
+}
+
+/// A code is a challenge and a token, parted by `~`. The client is `gate`, with the secret `s3`.
+async fn redeem(headers: HeaderMap, Form(form): Form<Value>) -> Result<Json<Value>, StatusCode> {
+    let (challenge, token) = form["code"].as_str().unwrap().split_once('~').unwrap();
+    let is_met =
+        challenge == URL_SAFE_NO_PAD.encode(digest(&SHA256, form["code_verifier"].as_str().unwrap().as_bytes()));
+    let is_client = headers["authorization"] == format!("Basic {}", STANDARD.encode("gate:s3"));
+    (is_met && is_client).then(|| Json(json!({"id_token": token}))).ok_or(StatusCode::BAD_REQUEST)
 }

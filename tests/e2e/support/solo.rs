@@ -23,6 +23,14 @@ impl Solo {
         Self { node, pawlgate }
     }
 
+    /// Until the control plane has stored the schema of `tool`. `policy` ends in its rules, and `tool` has no `amout`.
+    pub(crate) async fn wait_for_pin(&self, policy: &str, tool: &str) {
+        let misspelt = format!("{policy}  - deny: {{tools: [{tool}], when: args.amout > 5}}");
+        let is_pinned =
+            async || self.pawlgate.apply(&misspelt).is_err() || self.pawlgate.run(&["policy", "rollback"]).is_err();
+        super::eventually("the tools are pinned", is_pinned).await;
+    }
+
     pub(crate) fn agent(&self, user: &str, flags: &str) -> Agent {
         Agent::new(&self.node, &self.pawlgate.token(user, flags))
     }

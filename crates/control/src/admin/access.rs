@@ -53,7 +53,8 @@ impl Session {
     pub(super) async fn revoke_token(self, request: RevokeTokenRequest) -> Result<RevokeTokenResponse, Status> {
         if let Some(join) = self.control.root.open::<Join>(request.token.trim().as_bytes()) {
             self.actor.require(Need::Administer).and(self.actor.require_all_tenants())?;
-            let change = Change::RevokeJoinToken { id: join.id.clone(), until_ms: join.expires().saturating_mul(1000) };
+            let change =
+                Change::Retire { id: join.id.clone(), attempt: None, until_ms: join.expires().saturating_mul(1000) };
             let (_, reach) = self.control.change(change, &join.policy).await?;
             self.note("token revoke", format!("the join token {}", join.id));
             return Ok(RevokeTokenResponse { reach: Some(reach) });
@@ -157,6 +158,19 @@ impl Session {
         self.control.change(Change::RevokeOperator { name: name.clone() }, "").await?;
         self.note("operators revoke", format!("`{name}`"));
         Ok(RevokeOperatorResponse {})
+    }
+
+    pub(super) async fn create_login(self, _: CreateLoginRequest) -> Result<CreateLoginResponse, Status> {
+        let public_url = self.control.settings.public_url.clone().unwrap_or_default();
+        Ok(CreateLoginResponse { token: self.control.new_login(self.actor.1), public_url })
+    }
+
+    pub(super) async fn open_session(self, _: OpenSessionRequest) -> Result<OpenSessionResponse, Status> {
+        Ok(OpenSessionResponse { token: self.control.new_session(self.actor.1) })
+    }
+
+    pub(super) async fn close_session(self, _: CloseSessionRequest) -> Result<CloseSessionResponse, Status> {
+        self.control.end_session(self.actor.1).await.map(|()| CloseSessionResponse {})
     }
 
     pub(super) async fn who_am_i(self, _: WhoAmIRequest) -> Result<WhoAmIResponse, Status> {

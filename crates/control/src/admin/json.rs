@@ -8,9 +8,9 @@ use axum::{
     routing::{MethodRouter, post},
 };
 use futures_util::TryStreamExt;
-use http::{Extensions, StatusCode, header};
+use http::{Extensions, header};
 use serde::{Serialize, de::DeserializeOwned};
-use tonic::{Code, Status, metadata::MetadataMap};
+use tonic::{Status, metadata::MetadataMap};
 
 use super::{Service, Streamed};
 
@@ -54,15 +54,6 @@ where
 }
 
 pub(crate) fn error(status: &Status) -> Response {
-    let http = match status.code() {
-        Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
-        Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-        Code::PermissionDenied => StatusCode::FORBIDDEN,
-        Code::NotFound => StatusCode::NOT_FOUND,
-        Code::Aborted => StatusCode::CONFLICT,
-        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
-        _ => StatusCode::INTERNAL_SERVER_ERROR,
-    };
-    (http, Json(api::Error { code: status.code().into(), message: status.message().into() })).into_response()
+    (api::http_status(status.code()), Json(api::Error { code: status.code().into(), message: status.message().into() }))
+        .into_response()
 }

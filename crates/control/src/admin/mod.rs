@@ -85,9 +85,12 @@ methods! {
     rollback_policy(RollbackPolicyRequest) -> RollbackPolicyResponse: Operate, All;
     promote_policy(PromotePolicyRequest) -> PromotePolicyResponse: Operate, All;
     get_rollout(GetRolloutRequest) -> GetRolloutResponse: Read, All;
+    list_policies(ListPoliciesRequest) -> ListPoliciesResponse: Read, All;
+    check_call(CheckCallRequest) -> CheckCallResponse: Read, All;
     list_versions(ListVersionsRequest) -> ListVersionsResponse: Read, All;
     get_version(GetVersionRequest) -> GetVersionResponse: Read, All;
-    accept_tools(AcceptToolsRequest) -> AcceptToolsResponse: Operate, All;
+    // To see the changes, any role will do.
+    accept_tools(AcceptToolsRequest) -> AcceptToolsResponse: Read, All;
 
     add_halt(AddHaltRequest) -> AddHaltResponse: Operate, Own;
     list_halts(ListHaltsRequest) -> ListHaltsResponse: Read, Own;
@@ -110,6 +113,9 @@ methods! {
     list_operators(ListOperatorsRequest) -> ListOperatorsResponse: Administer, All;
     revoke_operator(RevokeOperatorRequest) -> RevokeOperatorResponse: Administer, All;
     who_am_i(WhoAmIRequest) -> WhoAmIResponse: Read, Own;
+    create_login(CreateLoginRequest) -> CreateLoginResponse: Read, Own;
+    open_session(OpenSessionRequest) -> OpenSessionResponse: Read, Own;
+    close_session(CloseSessionRequest) -> CloseSessionResponse: Read, Own;
 
     create_join_token(CreateJoinTokenRequest) -> CreateJoinTokenResponse: Administer, All;
     list_nodes(ListNodesRequest) -> ListNodesResponse: Read, All;
@@ -120,6 +126,8 @@ methods! {
 
     export_audit(ExportAuditRequest) -> Pages: Read, Own;
     verify_audit(VerifyAuditRequest) -> VerifyAuditResponse: Read, All;
+    get_activity(GetActivityRequest) -> GetActivityResponse: Read, Own;
+    list_alerts(ListAlertsRequest) -> ListAlertsResponse: Read, All;
     list_changes(ListChangesRequest) -> ListChangesResponse: Read, Own;
 }
 

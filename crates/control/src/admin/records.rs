@@ -5,6 +5,7 @@ use tonic::Status;
 use super::{Pages, Session};
 use crate::{cluster::Job, store_failed};
 
+const LISTED_ALERTS: i64 = 100;
 const DEFAULT_CHANGES: u32 = 1000;
 const MAX_CHANGES: u32 = 100_000;
 
@@ -24,17 +25,40 @@ impl Session {
         // For an operator of several tenants, the limit is on what they see.
         let mut left = if filter.limit == 0 { usize::MAX } else { filter.limit as usize };
         filter.limit = if self.actor.is_limited() && filter.tenant.is_empty() { 0 } else { filter.limit };
+        let mut last = None;
+        if filter.among > 0 {
+            let found = self
+                .control
+                .store
+                .time_behind(filter.among, if filter.until_us == 0 { i64::MAX } else { filter.until_us })
+                .await;
+            if let Some(looked_back_to_us) = found.map_err(store_failed)?.filter(|&time| time > filter.since_us) {
+                (filter.since_us, last) =
+                    (looked_back_to_us, Some(Ok(ExportAuditResponse { events: Vec::new(), looked_back_to_us })));
+            }
+        }
         let pages = self.control.store.search(filter, false).scan((), move |(), page| {
             let is_wanted = left > 0;
             let page = page.map_err(store_failed).map(|mut events| {
                 events.retain(|event| self.actor.sees(event.whose()[0]));
                 events.truncate(left);
                 left -= events.len();
-                ExportAuditResponse { events }
+                ExportAuditResponse { events, looked_back_to_us: 0 }
             });
             std::future::ready(is_wanted.then_some(page))
         });
-        Ok(pages.boxed())
+        Ok(pages.chain(futures_util::stream::iter(last)).boxed())
+    }
+
+    pub(super) async fn get_activity(self, request: GetActivityRequest) -> Result<GetActivityResponse, Status> {
+        self.control.activity(&request.range, self.actor.tenant_filters().collect()).await
+    }
+
+    pub(super) async fn list_alerts(self, _: ListAlertsRequest) -> Result<ListAlertsResponse, Status> {
+        let rows = self.control.store.alerts(LISTED_ALERTS).await.map_err(store_failed)?;
+        Ok(ListAlertsResponse {
+            alerts: rows.iter().filter_map(|(id, body)| crate::outbox::unpack(&self.control.root, id, body)).collect(),
+        })
     }
 
     pub(super) async fn verify_audit(self, request: VerifyAuditRequest) -> Result<VerifyAuditResponse, Status> {

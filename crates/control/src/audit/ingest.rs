@@ -39,8 +39,7 @@ impl Control {
             }
             // First, since a notice that is added twice is sent once, and a repeated record is not looked at again.
             for notice in notices(&arrivals) {
-                self.store.add_notice(&notice.id, &notice.policy, &outbox::pack(&self.root, &notice)).await?;
-                self.outbox.notify_one();
+                self.raise(&notice).await?;
             }
             let states = self.store.runs(&Vec::from_iter(ids), i64::MIN).await?;
             let fresh = self.sift(arrivals, states.into_iter().collect());
@@ -57,7 +56,7 @@ impl Control {
 
     /// Keeps the records that are new, with each outcome in the row of its call if that is among them.
     fn sift(&self, arrivals: Vec<Arrival>, saved: HashMap<u64, String>) -> Fresh {
-        let (mut fresh, mut runs) = (Fresh::default(), BTreeMap::new());
+        let (mut fresh, mut runs, mut counts) = (Fresh::default(), BTreeMap::new(), crate::activity::Counts::default());
         let mut open_calls = HashMap::<Bytes, usize>::default();
         for Arrival { node, policy, records } in arrivals {
             let named = Audited { node: node.clone(), ..Audited::default() }.encode_to_vec();
@@ -80,6 +79,7 @@ impl Control {
                 if !state.take(serial, at_us, milestone.as_ref()) || audited == Audited::default() {
                     continue;
                 }
+                counts.add(&audited);
                 let rows = &mut fresh.addition.rows;
                 let call = audited.outcome.as_ref().and_then(|outcome| open_calls.remove(&outcome.call_id));
                 // One with a code keeps a row of its own, by which its call is found.
@@ -107,6 +107,7 @@ impl Control {
             was: saved.get(&run).cloned().unwrap_or_default(),
             state: self.root.seal(&state),
         };
+        fresh.addition.activity = counts.into_steps();
         fresh.addition.runs = runs.into_iter().map(update).collect();
         fresh
     }

@@ -44,6 +44,7 @@ impl Control {
     }
 
     async fn expire_records(&self) -> Result<(), Status> {
+        self.prune_activity().await.map_err(store_failed)?;
         let (parts, chains) = (self.store.parts().await.map_err(store_failed)?, &self.audit.chains);
         // Today's cannot be due, and the policies need not be compiled for them.
         if parts.iter().all(|row| Part(row.part).to_us() > now_us()) {

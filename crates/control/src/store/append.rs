@@ -13,6 +13,8 @@ pub struct Addition {
     pub runs: Vec<RunUpdate>,
     /// Under the policy, the canary and the deciding version.
     pub tallies: BTreeMap<(String, u64, u64), TallyUpdate>,
+    /// Calls, refusals and tokens, under the tenant, and the length and the beginning of a step.
+    pub activity: BTreeMap<(String, i64, i64), [i64; 3]>,
 }
 
 pub struct RunUpdate {
@@ -74,6 +76,18 @@ impl Store {
                            DO UPDATE SET calls = canary_tallies.calls + $4, refused = canary_tallies.refused + $5";
                 let update = query(sql).bind(policy).bind(canary.cast_signed()).bind(version.cast_signed());
                 update.bind(calls).bind(refused).execute(&mut *transaction).await?;
+            }
+            for steps in Vec::from_iter(&addition.activity).chunks(1000) {
+                let mut add = QueryBuilder::new("INSERT INTO activity ");
+                add.push_values(steps, |mut values, ((tenant, step_us, from_us), counts)| {
+                    values.push_bind(tenant).push_bind(step_us).push_bind(from_us);
+                    counts.iter().for_each(|count| _ = values.push_bind(count));
+                });
+                add.push(
+                    " ON CONFLICT (tenant, step_us, from_us) DO UPDATE SET calls = activity.calls + excluded.calls,
+        refused = activity.refused + excluded.refused, tokens = activity.tokens + excluded.tokens",
+                );
+                add.build().persistent(false).execute(&mut *transaction).await?;
             }
             transaction.commit().await.map(|()| true)
         })

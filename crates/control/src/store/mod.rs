@@ -1,6 +1,7 @@
 //! Postgres or SQLite. The store keeps rows and holds no policy logic. Each query is written once,
 //! in the SQL that both understand; only the bulk insert and partitions differ.
 
+mod activity;
 mod append;
 mod approvals;
 mod chain;
@@ -17,6 +18,7 @@ pub use append::{Addition, RunUpdate, TallyUpdate};
 pub use approvals::{ApprovalRow, Wanted};
 pub use chain::{Link, PartRow};
 use chrono::{DateTime, Utc};
+pub(crate) use row::column;
 pub use row::{Part, Row};
 use sqlx::{
     ConnectOptions, PgPool, SqlitePool,

@@ -112,7 +112,7 @@ impl Row {
 }
 
 /// A text as a column holds it. The body has it whole.
-pub(super) fn column(text: &str) -> Cow<'_, str> {
+pub(crate) fn column(text: &str) -> Cow<'_, str> {
     super::text(content::head(text, 1024))
 }
 

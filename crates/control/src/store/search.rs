@@ -17,6 +17,9 @@ const PAGE_BYTES: usize = 8 << 20;
 /// An id holds a time from just before that of its record.
 const SLACK_US: i64 = 1_000_000;
 
+/// Until a new partition has statistics, Postgres would sort all the rest of it for every page.
+pub(super) const BY_INDEX: &str = "SET LOCAL enable_sort = off; SET LOCAL jit = off";
+
 struct Search {
     store: Store,
     filter: ExportAuditRequest,
@@ -85,9 +88,8 @@ impl Search {
         let is_scan = filter.code.is_empty() && filter.trace.is_empty();
         on_pool!(self.store, |pool| {
             let mut transaction = pool.begin().await?;
-            // Until a new partition has statistics, Postgres would sort all the rest of it for every page.
             if is_scan && matches!(self.store.0, Pool::Postgres(_)) {
-                sqlx::raw_sql("SET LOCAL enable_sort = off; SET LOCAL jit = off").execute(&mut *transaction).await?;
+                sqlx::raw_sql(BY_INDEX).execute(&mut *transaction).await?;
             }
             let mut select = QueryBuilder::new(format!(
                 "SELECT id, body FROM records WHERE {} AND kind IN ({})",

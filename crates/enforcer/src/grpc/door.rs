@@ -93,16 +93,7 @@ impl Door {
     pub(super) async fn check(&self, request: &CheckRequest) -> Result<CheckResponse, Status> {
         let (live, caller) = self.identify(None).await?;
         let call = self.to_call(&caller, &request.tool, &request.arguments, &request.conversation)?;
-        let live = self.gateway.active.ready_for(&live, &call).await;
-        let engine::Explanation { allowed, refusal, allowed_by, limits } =
-            self.gateway.engine.check(&live.revision, &call).await;
-        Ok(CheckResponse {
-            allowed,
-            refusal: refusal.map(to_message),
-            allowed_by,
-            limits,
-            policy_version: live.revision.version,
-        })
+        Ok(check(&self.gateway, &live, &call).await)
     }
 
     pub(super) async fn observe(&self, request: &ObserveRequest) -> Result<ObserveResponse, Status> {
@@ -246,6 +237,18 @@ impl Door {
         let conversation = in_metadata.into_iter().chain([conversation]).find(|id| !id.is_empty());
         let arguments = if arguments.is_empty() { "{}" } else { arguments };
         Ok(Call { conversation, ..Call::new(caller, &self.address, engine::Door::Grpc, tool, arguments) })
+    }
+}
+
+pub(crate) async fn check(gateway: &Gateway, live: &Arc<Live>, call: &Call<'_>) -> CheckResponse {
+    let live = gateway.active.ready_for(live, call).await;
+    let engine::Explanation { allowed, refusal, allowed_by, limits } = gateway.engine.check(&live.revision, call).await;
+    CheckResponse {
+        allowed,
+        refusal: refusal.map(to_message),
+        allowed_by,
+        limits,
+        policy_version: live.revision.version,
     }
 }
 

@@ -11,6 +11,7 @@ use api::{
 };
 use axum::Router;
 use door::Door;
+pub(crate) use door::check;
 use futures_util::stream::BoxStream;
 use gateway::{Gateway, Persistent};
 use tonic::{Request, Response, Status, Streaming, service::Routes};

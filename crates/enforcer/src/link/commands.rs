@@ -35,7 +35,11 @@ async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) 
             Ok(budgets) => result.budgets = budgets,
             Err(error) => result.error = error,
         },
-        (Some(Kind::Dispatch(_) | Kind::Notify(_) | Kind::Budgets(_)), None) => {
+        (Some(Kind::Check(call)), Some(live)) => match imagine(gateway, &live, call).await {
+            Ok(check) => result.check = Some(check),
+            Err(error) => result.error = error,
+        },
+        (Some(Kind::Dispatch(_) | Kind::Notify(_) | Kind::Budgets(_) | Kind::Check(_)), None) => {
             result.error = "the node has no policy yet".into()
         }
         // It has stopped no conversation.
@@ -43,4 +47,23 @@ async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) 
         (None, _) => result.error = "the node is too old for this command".into(),
     }
     result
+}
+
+async fn imagine(
+    gateway: &Gateway,
+    live: &Arc<gateway::Live>,
+    call: api::ImaginedCall,
+) -> Result<api::CheckResponse, String> {
+    let api::ImaginedCall { tool, arguments, tenant, user, agent, conversation, roles, scopes, claims } = call;
+    let [arguments, claims] = [&arguments, &claims].map(|json| if json.trim().is_empty() { "{}" } else { json });
+    let claims = serde_json::from_str::<serde_json::Map<_, _>>(claims)
+        .map_err(|error| format!("the claims are not a JSON object: {error}"))?;
+    let caller =
+        identity::Caller { agent, roles, scopes, claims: claims.into(), ..identity::Caller::anonymous(&user, &tenant) };
+    let caller = live.revision.policy.identity.admit(caller.into())?;
+    let call = engine::Call {
+        conversation: Some(&conversation),
+        ..engine::Call::new(&caller, "", engine::Door::Grpc, &tool, arguments)
+    };
+    Ok(crate::grpc::check(gateway, live, &call).await)
 }

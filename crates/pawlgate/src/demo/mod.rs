@@ -55,7 +55,7 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
         (POLICY.replace("SHOP_URL", &shop_url), folder.path().join("support.yaml"), folder.path().join("data"));
     std::fs::write(&file, &policy)?;
     let stack = Stack::start(run_args(&args, &file, &data)?).await?;
-    let admin =
+    let (admin, _) =
         operator::connect(std::slice::from_ref(&stack.admin.control), &stack.admin.token, &Default::default()).await?;
     let mut story = Story { shop, policy, mcp: format!("{}/mcp", stack.url), admin, output };
 
@@ -71,7 +71,7 @@ pub(crate) async fn play(args: Args, output: Output) -> Result<()> {
     let (mcp, file, data) = (&story.mcp, file.display(), data.display());
     let text = format!(
         "\nStill serving MCP at {mcp}, until Ctrl-C. Edits to {file} are published as you save. From another terminal:\n\n   \
-         export PAWLGATE_DATA={data}\n   pawlgate audit show ticket-1\n   pawlgate policy history\n   pawlgate resume --stopped\n   \
+         export PAWLGATE_DATA={data}\n   pawlgate console\n   pawlgate audit show ticket-1\n   pawlgate policy history\n   pawlgate resume --stopped\n   \
          pawlgate token --user you --tenant acme --role support"
     );
     output.print(&Value::Null, text)?;

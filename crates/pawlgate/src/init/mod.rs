@@ -1,5 +1,7 @@
 //! `init`: a first policy, from servers as they really answer.
 
+mod claude_code;
+mod parts;
 mod sources;
 mod tools;
 
@@ -13,6 +15,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use content::json::quote;
 use identity::{AgentToken, Caller, KeyVersions, Keyring};
+use parts::Parts;
 use policy::{Listing, Policy};
 use serde_json::{Value, json};
 use sources::{Draft, Server};
@@ -25,16 +28,20 @@ use upstream::{
 use crate::{data, output::Output, policy_file};
 
 const PATIENCE: Duration = Duration::from_secs(150);
+const URL: &str = "http://127.0.0.1:7400";
 const TOKEN_DAYS: u64 = 90;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The URL of an MCP server, or a client's configuration such as `mcp.json`
-    #[arg(value_name = "SOURCE", required_unless_present = "command")]
+    #[arg(value_name = "SOURCE", required_unless_present_any = ["command", "claude_code"])]
     sources: Vec<String>,
     /// A server's command, such as `-- uvx mcp-server-git`
     #[arg(last = true)]
     command: Vec<String>,
+    /// Govern Claude Code's own tools in this folder, through hooks in .claude/settings.local.json
+    #[arg(long)]
+    claude_code: bool,
     /// A header for the servers given by URL, such as 'Authorization: Bearer …'; repeat for several
     #[arg(long, value_name = "NAME: VALUE")]
     header: Vec<String>,
@@ -100,7 +107,8 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         "{} exists; give --force to replace it, or another --output",
         args.output.display()
     );
-    let servers = servers(&args)?;
+    let (servers, settings) =
+        (servers(&args)?, args.claude_code.then(|| claude_code::Settings::read(args.limit)).transpose()?);
     let folder = data::Folder::open(&args.data)?;
     let (root, secrets) = (folder.root()?, folder.part(data::SECRETS)?);
     let keys = Arc::new(root.keyring(policy::DEFAULT_NAME, &KeyVersions::default())?);
@@ -129,10 +137,15 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
     for visited in futures_util::future::join_all(servers.into_iter().map(visit)).await {
         visited.map_or_else(|name| left_out.push(name), |server| found.push(server));
     }
-    ensure!(!found.is_empty(), "no server could be used, so no policy is written");
+    ensure!(
+        !found.is_empty() || args.claude_code && left_out.is_empty(),
+        "no server could be used, so no policy is written"
+    );
 
     found.iter_mut().filter(|_| !args.no_sandbox).for_each(|it| it.keep_from(&private, &args.sources));
-    let text = write(&mut found, args.observe);
+    let (parts, has_servers) = (Parts::of(&mut found), !found.is_empty());
+    let text = if args.claude_code { claude_code::policy(&parts, &args.output, &args.data)? } else { parts.policy() };
+    let text = if args.observe { text.replacen("\n# mode: observe", "\nmode: observe", 1) } else { text };
     let catalog = found.into_iter().map(|it| (it.draft.name, Arc::new(it.tools))).collect();
     let (file, policy) = (args.output.display().to_string(), Policy::compile(&text, Some(&catalog)));
     std::fs::write(&args.output, &text).with_context(|| format!("cannot write {file}"))?;
@@ -152,16 +165,27 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         ..AgentToken::default()
     };
     let headers = json!({"Authorization": format!("Bearer {}", root.mint(token, 1)?)});
-    let client =
-        json!({"mcpServers": {"pawlgate": {"type": "http", "url": "http://127.0.0.1:7400/mcp", "headers": headers}}});
+    let hooks = settings.map(|settings| settings.write(&format!("{URL}/hooks/claude-code"), &headers)).transpose()?;
+    let client = has_servers.then(
+        || json!({"mcpServers": {"pawlgate": {"type": "http", "url": format!("{URL}/mcp"), "headers": headers}}}),
+    );
     let data =
         if args.data == Path::new(data::DEFAULT) { String::new() } else { format!(" --data {}", args.data.display()) };
     eprintln!(
-        "\nWrote {file}, with {} entries. Read it, then start:\n\n  pawlgate run {file}{data}\n\nPut this in your client, in place of those servers. Its token lasts {TOKEN_DAYS} days; `pawlgate token` makes others.\n\
-         A client that speaks only stdio runs `pawlgate connect`, with the token in PAWLGATE_TOKEN.\n",
+        "\nWrote {file}, with {} entries. Read it, then start:\n\n  pawlgate run {file}{data}\n",
         policy.tools().len()
     );
-    Ok(output.print(&json!({"policy": file, "left_out": left_out, "client": client}), format!("{client:#}"))?)
+    if let Some(hooks) = hooks {
+        eprintln!("Wrote hooks to {hooks}. Claude Code does nothing in this folder while Pawlgate is not running.\n");
+    }
+    eprintln!("The token lasts {TOKEN_DAYS} days; `pawlgate token` makes others.");
+    if has_servers {
+        eprintln!(
+            "Put this in your client, in place of those servers. One that speaks only stdio runs `pawlgate connect`, with the token in PAWLGATE_TOKEN.\n"
+        );
+    }
+    let text = client.as_ref().map(|client| format!("{client:#}")).unwrap_or_default();
+    Ok(output.print(&json!({"policy": file, "left_out": left_out, "client": client, "hooks": hooks}), text)?)
 }
 
 /// Each under a name of its own.
@@ -250,53 +274,6 @@ async fn visit(
     let has_prompts = !list(List::PROMPTS).await.is_empty();
     upstreams.sweep(true);
     Ok(Found { draft, tools, has_prompts, schemes })
-}
-
-fn write(found: &mut [Found], observes: bool) -> String {
-    let (mut tools, mut prompts, mut resources, mut taken, mut writes) =
-        (String::new(), String::new(), String::new(), BTreeSet::new(), false);
-    for it in found.iter_mut() {
-        let Found { draft, tools: listing, has_prompts, .. } = it;
-        let names =
-            Vec::from_iter(listing.iter().map(|tool| tool.name.clone()).chain(has_prompts.then(|| "prompts".into())));
-        let prefix =
-            if names.iter().any(|name| taken.contains(name)) { format!("{}_", draft.name) } else { String::new() };
-        taken.extend(names.iter().map(|name| format!("{prefix}{name}")));
-        draft.keys.extend((!prefix.is_empty()).then(|| ("prefix", json!(prefix))));
-        let (entries, Found { draft, has_prompts, schemes, .. }) = (it.entries(&prefix), it);
-        if entries.iter().any(|(_, writes)| *writes) {
-            writes = true;
-            let write = draft.keys.get_mut("sandbox").and_then(|sandbox| sandbox.get_mut("write")?.as_array_mut());
-            write.into_iter().for_each(|write| write.extend(draft.folders.iter().map(|folder| json!(folder))));
-        }
-        tools.extend(entries.into_iter().map(|(line, _)| line));
-        let entry = |pattern: &str| format!("  {}: {{upstream: {}}}\n", quote(pattern), plain(&draft.name));
-        prompts.extend(has_prompts.then(|| entry(&format!("{prefix}*"))));
-        resources.extend(schemes.iter().filter(|scheme| taken.insert((*scheme).clone())).map(|scheme| entry(scheme)));
-    }
-    let section = |name: &str, lines: String| if lines.is_empty() { lines } else { format!("\n{name}:\n{lines}") };
-    format!(
-        "# Written by `pawlgate init`. `pawlgate run` publishes each change as you save.\n\
-         {}mode: observe   # for a first day: refuses nothing, and `pawlgate audit search` shows what would have been\n\n\
-         # A command can touch only what its `sandbox` grants. Secrets are files in the data folder.\nupstreams:\n{}\n\
-         # Check each `effect`. Once a tool without `returns: trusted` has answered, a call that is not a `read` waits for\n\
-         # `pawlgate approvals` unless something vouches for its `targets`. Trust the tools whose results only you can write.\n\
-         tools:{}\n{tools}{}{}\n\
-         rules:\n  - allow: {{}}\n\n\
-         content:\n  redact: [secrets]\n\n\
-         # A client can start a fresh conversation, but not become another user, so both have caps.\n\
-         conversation: {{max_calls: 2000, max_refusals: 50}}\nlimits:\n  user-calls: {{per: [user], calls: 600, window: 1m}}\n{}",
-        if observes { "" } else { "# " },
-        String::from_iter(found.iter().map(|it| it.draft.yaml())),
-        if tools.is_empty() { " {}" } else { "" },
-        section("prompts", prompts),
-        section("resources", resources),
-        if writes {
-            "  user-writes: {effects: [write, irreversible], per: [user], calls: 300, window: 1h}\n"
-        } else {
-            ""
-        },
-    )
 }
 
 /// As YAML, in quotes only where it needs them.

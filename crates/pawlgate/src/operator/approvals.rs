@@ -72,13 +72,7 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
         .into_inner()
         .approval
         .unwrap_or_default();
-    let next = match approval.state.as_str() {
-        "pending" => format!("still waits for {}", approval.waiting_for.join(", ")),
-        "approved" if approval.dispatch_on_approval => "is approved, and an enforcer sends it now".into(),
-        "approved" => "is approved, and runs once".into(),
-        state => format!("is {state}"),
-    };
-    Ok(output.print(&row(&approval), format!("The call to `{}` {next}.", approval.tool))?)
+    Ok(output.print(&row(&approval), approval.describe_state())?)
 }
 
 /// JSON text as a value, unless that would change a number in it.
@@ -130,9 +124,7 @@ fn describe(it: &Approval, messages: &[String], calls: &[Value]) -> String {
     lines.extend(traced.map(|it| {
         ("First seen", format!("{:?} in a result of `{}` (call {})", it.value, it.first_tool, it.first_call_id))
     }));
-    let parts =
-        Vec::from_iter(it.risk_parts.iter().map(|part| format!("{} {}", part.name.replace('_', " "), part.points)));
-    lines.push(("Risk", format!("{} of 100: {}", it.risk, parts.join(", "))));
+    lines.push(("Risk", format!("{} of 100: {}", it.risk, it.describe_risk())));
     lines.extend(it.votes.iter().map(|vote| {
         (
             if vote.approved { "Approved" } else { "Denied" },

@@ -1,9 +1,8 @@
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
 use anyhow::Result;
 use api::{ChangedTools, GetVersionRequest};
-use serde_json::{Value, json};
-use similar::TextDiff;
+use serde_json::json;
 
 use super::{Client, Connection, policy::Which};
 use crate::{output::Output, policy_file};
@@ -60,7 +59,7 @@ pub(super) async fn policies(args: Args, connection: Connection, output: Output)
             (fetch(&mut client, &policy, old).await?, fetch(&mut client, &policy, new).await?)
         }
     };
-    let diff = unified(&from, &old, &to, &new);
+    let diff = policy::diff::unified(&from, &old, &to, &new);
     Ok(output.print(&json!({"from": from, "to": to, "diff": diff}), &diff)?)
 }
 
@@ -86,26 +85,9 @@ async fn fetch(client: &mut Client, policy: &str, side: Side) -> Result<(String,
 pub(super) fn tools(changes: &[ChangedTools], output: Output) -> Result<()> {
     let (mut json, mut text) = (Vec::new(), String::new());
     for ChangedTools { upstream, pinned, listed } in changes {
-        let spread = |tools| serde_json::from_str(tools).map(|tools: Value| format!("{tools:#}"));
-        let diff = unified(
-            &format!("{upstream}, as pinned"),
-            &spread(pinned)?,
-            &format!("{upstream}, as listed now"),
-            &spread(listed)?,
-        );
+        let diff = policy::diff::of_tools(upstream, pinned, listed);
         text.push_str(&diff);
         json.push(json!({"upstream": upstream, "diff": diff}));
     }
     Ok(output.print(&json.into(), text)?)
-}
-
-/// Compares lines, whatever they end in.
-pub(crate) fn unified(from: &str, old: &str, to: &str, new: &str) -> String {
-    let [old, new] = [old, new].map(|text| text.lines().flat_map(|line| [line, "\n"]).collect::<String>());
-    TextDiff::configure()
-        .timeout(Duration::from_secs(2))
-        .diff_lines(&old, &new)
-        .unified_diff()
-        .header(from, to)
-        .to_string()
 }

@@ -6,7 +6,8 @@ pub(crate) mod audit;
 pub(crate) mod breakers;
 pub(crate) mod budgets;
 pub(crate) mod cluster;
-pub(crate) mod diff;
+pub(crate) mod console;
+mod diff;
 pub(crate) mod halts;
 pub(crate) mod nodes;
 pub(crate) mod policy;
@@ -46,6 +47,11 @@ pub(crate) struct Connection {
 
 impl Connection {
     pub(crate) async fn open(self) -> Result<Client> {
+        Ok(self.locate().await?.0)
+    }
+
+    /// Also gives the URL of the node that it has chosen.
+    async fn locate(self) -> Result<(Client, String)> {
         let (urls, token, tls_ca) = match (self.control.is_empty(), self.admin_token, self.data) {
             (false, Some(token), _) => (self.control, token, self.tls_ca),
             (false, None, None) => {
@@ -64,7 +70,7 @@ impl Connection {
     }
 }
 
-pub(crate) async fn connect(urls: &[String], token: &str, roots: &Roots) -> Result<Client> {
+pub(crate) async fn connect(urls: &[String], token: &str, roots: &Roots) -> Result<(Client, String)> {
     let bearer = Bearer::new(token).map_err(|_| anyhow!("the admin token holds characters that no token has"))?;
     let open = async |url: &String| {
         let unreachable =
@@ -73,7 +79,7 @@ pub(crate) async fn connect(urls: &[String], token: &str, roots: &Roots) -> Resu
         let mut client = AdminServiceClient::with_interceptor(channel, bearer.clone())
             .max_decoding_message_size(api::MAX_CONTROL_MESSAGE);
         let will_do = urls.len() == 1 || client.who_am_i(WhoAmIRequest {}).await?.into_inner().has_quorum;
-        anyhow::Ok((client, will_do))
+        anyhow::Ok(((client, url.clone()), will_do))
     };
     // All at once: in an emergency, a frozen node must cost no time.
     let (mut attempts, mut best) =

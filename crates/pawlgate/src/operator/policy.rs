@@ -183,7 +183,7 @@ pub(crate) async fn execute(Args { command, connection }: Args, output: Output) 
             let changes = connection
                 .open()
                 .await?
-                .accept_tools(AcceptToolsRequest { policy, dry_run })
+                .accept_tools(AcceptToolsRequest { policy, dry_run, ..Default::default() })
                 .await?
                 .into_inner()
                 .changes;

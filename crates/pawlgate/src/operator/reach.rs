@@ -10,14 +10,8 @@ use crate::{cli::INCOMPLETE, output::Output};
 
 /// Prints the object `json` with the reach added, or `headline` with it.
 pub(super) fn print(reach: Option<Reach>, mut json: Value, headline: &str, output: Output) -> Result<ExitCode> {
-    let Reach { acknowledged, unacknowledged, unreachable } = reach.unwrap_or_default();
-    let mut text = format!(
-        "{headline} in force on {} of {} enforcer(s).",
-        acknowledged.len(),
-        acknowledged.len() + unacknowledged.len()
-    );
-    text.extend(unacknowledged.iter().map(|it| format!("\n  not on {}: {}", it.node, it.reason)));
-    text.extend(unreachable.iter().map(|url| format!("\n  The control node {url} does not answer.")));
+    let reach = reach.unwrap_or_default();
+    let (text, Reach { acknowledged, unacknowledged, unreachable }) = (reach.describe(headline), reach);
     let added = [
         ("acknowledged", json!(acknowledged)),
         ("unacknowledged", json!(unacknowledged)),

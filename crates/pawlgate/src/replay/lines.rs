@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::{export, output::some};
+use crate::output::some;
 
 /// A recorded conversation has no end. Once this many decisions wait, the conversations that began first are printed.
 const MAX_WAITING: usize = 200_000;
@@ -79,7 +79,7 @@ impl Lines {
         let Some(decision) = &event.decision else { return };
         let was = Ruling::recorded(decision);
         let recorded = Recorded {
-            call: export::id(&decision.call_id),
+            call: console::account::id(&decision.call_id),
             was: was.verdict.name(),
             changed: ruling.differs_from(&was),
         };

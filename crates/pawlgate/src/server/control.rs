@@ -56,7 +56,7 @@ pub(crate) struct Plane {
     /// An enforcer that has been away for this long is forgotten, and must join again
     #[arg(long, default_value = "7d", value_name = "DURATION", value_parser = cli::duration)]
     forget_nodes_after: Duration,
-    /// Where people reach the control plane, for links in notifications [default: this node's URL]
+    /// Where people reach the control plane, for links and logins [default: this node's URL]
     #[arg(long, value_name = "URL")]
     public_url: Option<url::Url>,
     /// Replace the Raft log by a snapshot after this many entries
@@ -141,11 +141,17 @@ impl Node {
             snapshot_every: plane.snapshot_every,
             public_url: plane.public_url.as_ref().map(ToString::to_string),
         };
-        let oidc = plane.oidc.settings(&roots)?;
+        let (oidc, flow) = plane.oidc.settings(&roots)?.unzip();
         let dial = Box::new(move |url: &str| Ok(Roots::endpoint(&roots, url)?.connect_lazy()));
         let control = Control::open(control::Config { store, root, data, url, peers, dial, oidc, settings }).await?;
         let (working, router) = (Arc::clone(&control), control.router());
-        let (background, served) = (tokio::spawn(async move { working.run().await }), router.clone());
+        let console = console::Settings {
+            public_url: plane.public_url,
+            has_tls: port.url().starts_with("https") || shared.tls.mesh,
+            flow,
+        };
+        let served = router.clone().merge(console::router(router.clone(), console));
+        let background = tokio::spawn(async move { working.run().await });
         let exporters = shared.exporters()?;
         exporters.meter().inspect(|meter| control.measure(meter));
         let serving = port.serve(exporters, move |mut request, address| {

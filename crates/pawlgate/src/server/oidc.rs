@@ -1,6 +1,6 @@
 use anyhow::{Result, ensure};
 use control::{Oidc, ROLES};
-use identity::{Issuer, is_trustworthy_url};
+use identity::{CodeFlow, Issuer, is_trustworthy_url};
 
 use crate::tls::Roots;
 
@@ -16,6 +16,12 @@ pub(crate) struct Args {
     /// Where the keys are [default: found through discovery]
     #[arg(long, value_name = "URL", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_jwks_url: Option<String>,
+    /// For logging in to the console, if that client has one
+    #[arg(long, value_name = "SECRET", requires = "oidc_issuer", help_heading = HEADING)]
+    oidc_client_secret: Option<String>,
+    /// What the console asks the issuer for
+    #[arg(long, value_name = "SCOPES", default_value = "openid profile email", help_heading = HEADING)]
+    oidc_scopes: String,
     /// Give a group's members a role; repeat for several
     #[arg(long, value_name = "GROUP=ROLE", value_parser = group_role, requires = "oidc_issuer", help_heading = HEADING)]
     oidc_role: Vec<(String, String)>,
@@ -42,21 +48,31 @@ fn group_role(text: &str) -> Result<(String, String), String> {
 }
 
 impl Args {
-    pub(super) fn settings(self, roots: &Roots) -> Result<Option<Oidc>> {
+    pub(super) fn settings(self, roots: &Roots) -> Result<Option<(Oidc, CodeFlow)>> {
         let Some((url, audience)) = self.oidc_issuer.zip(self.oidc_audience) else { return Ok(None) };
         let keys_from = self.oidc_jwks_url.as_ref().unwrap_or(&url);
         ensure!(
             keys_from.parse().is_ok_and(|url| is_trustworthy_url(&url)),
             "`{keys_from}` is neither an `https://` URL nor one on this machine"
         );
-        Ok(Some(Oidc {
-            issuer: Issuer { url, audience, jwks_url: self.oidc_jwks_url },
-            name_claim: self.oidc_name_claim,
-            groups_claim: self.oidc_groups_claim,
-            roles_claim: self.oidc_roles_claim,
-            tenants_claim: self.oidc_tenants_claim,
-            group_roles: self.oidc_role,
+        let issuer = Issuer { url, audience, jwks_url: self.oidc_jwks_url };
+        let flow = CodeFlow {
+            issuer: issuer.clone(),
+            client_secret: self.oidc_client_secret,
+            scopes: self.oidc_scopes,
             extra_roots: roots.0.clone(),
-        }))
+        };
+        Ok(Some((
+            Oidc {
+                issuer,
+                name_claim: self.oidc_name_claim,
+                groups_claim: self.oidc_groups_claim,
+                roles_claim: self.oidc_roles_claim,
+                tenants_claim: self.oidc_tenants_claim,
+                group_roles: self.oidc_role,
+                extra_roots: roots.0.clone(),
+            },
+            flow,
+        )))
     }
 }

@@ -17,7 +17,7 @@ use policy::Policy;
 use serde_json::{Value, json};
 
 use crate::{
-    operator::{Connection, audit::Selection, diff},
+    operator::{Connection, audit::Selection},
     output::{Output, some, visible},
     policy_file,
     replay::{self, DAY, Source},
@@ -121,7 +121,7 @@ pub(crate) async fn execute(args: Args, connection: Connection, output: Output) 
         )?;
     }
     write!(text, "\n{}", replay::describe(&report))?;
-    let diff = diff::unified(&label, &source, &label, &changed);
+    let diff = policy::diff::unified(&label, &source, &label, &changed);
     let outliers = outliers.iter().map(
         |([tenant, user, _, id], why)| json!({"tenant": tenant, "user": user, "conversation": some(id), "why": why}),
     );

@@ -5,13 +5,11 @@ use std::fmt::Write;
 use anyhow::{Result, bail};
 use api::{Audited, Decision, ExportAuditRequest, GetApprovalRequest};
 use chrono::SecondsFormat;
+use console::account;
 use serde_json::Value;
 
 use super::{Client, collect};
-use crate::{
-    export,
-    output::{Output, some, timestamp, visible},
-};
+use crate::output::{Output, some, timestamp, visible};
 
 const HOUR_US: i64 = 3_600_000_000;
 const SHORT: usize = 400;
@@ -56,7 +54,8 @@ pub(super) async fn show(args: Args, client: &mut Client, output: Output) -> Res
         collect(client, ExportAuditRequest { conversation: args.id.clone(), ..any.clone() }).await?
     };
     let wanted = args.id.parse::<uuid::Uuid>().ok().filter(|_| events.is_empty());
-    let is_wanted = |it: &Decision| wanted.is_some_and(|id| id == export::id(&it.call_id) || it.approval_id == args.id);
+    let is_wanted =
+        |it: &Decision| wanted.is_some_and(|id| id == account::id(&it.call_id) || it.approval_id == args.id);
     if wanted.is_some() {
         events = collect(client, ExportAuditRequest { trace: args.id.clone(), ..any.clone() }).await?;
         if let Some(call) = events.iter().find(|event| event.decision.as_ref().is_some_and(is_wanted)) {
@@ -117,35 +116,14 @@ impl Timeline {
             self.heading = heading;
         }
         let clock = format!("{} {clock}", if is_marked { '>' } else { ' ' });
-        match (&event.decision, &event.entry, &event.change) {
-            (Some(decision), ..) => self.call(&clock, decision, event),
-            (_, Some(entry), _) if entry.kind == "message" => self.line(&clock, "user says", &entry.text),
-            (_, Some(entry), _) if entry.kind == "delegation" => self.line(&clock, "delegates", &entry.text),
-            (_, Some(_), _) => self.line(&clock, "resumed", "by an operator"),
-            (.., Some(change)) => self.line(&clock, &change.action, &format!("by {}: {}", change.by, change.detail)),
-            _ => {}
-        }
+        let (label, text) = account::headline(event);
+        self.line(&clock, label, &text);
+        event.decision.iter().for_each(|decision| self.call(decision, event));
     }
 
-    fn call(&mut self, clock: &str, it: &Decision, event: &Audited) {
-        self.line(
-            clock,
-            match policy::Kind::of(&it.tool) {
-                policy::Kind::Model => "agent asks",
-                policy::Kind::Route => "user sends",
-                _ if it.by_person => "person calls",
-                _ => "model calls",
-            },
-            &format!("{} {}", it.tool, it.arguments),
-        );
+    fn call(&mut self, it: &Decision, event: &Audited) {
         let mut line = |label: &str, text: &str| self.line("", label, text);
-        line("method", &it.method);
-        line("continues", if it.continues { "an earlier call, with the input that it asked for" } else { "" });
         line("because", &it.reason);
-        let identity: Value = serde_json::from_str(&it.identity).unwrap_or_default();
-        let chain =
-            identity.get("delegation").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
-        line("delegated to", &Vec::from_iter(chain.rev()).join(", then "));
         let by = format!("by {}, version {} of {}", it.rule, it.policy_version, it.policy);
         match it.code.as_str() {
             "" => line("allowed", &by),
@@ -154,35 +132,8 @@ impl Timeline {
         line("tainted", if it.tainted { "the conversation had read untrusted content" } else { "" });
         line("model told", &it.message);
         line("approval", &it.approval_id);
-        it.alerts.iter().for_each(|alert| line("alert", alert));
-        line("sent as", &export::arguments_sent(it).unwrap_or_default());
-        line(
-            "tokens",
-            &export::Tokens::of(it, event.outcome.as_ref()).map(|tokens| tokens.describe()).unwrap_or_default(),
-        );
-        match &event.outcome {
-            Some(outcome) => {
-                let size = (outcome.result_bytes > 0)
-                    .then(|| format!(", {} bytes, about {} tokens", outcome.result_bytes, outcome.result_tokens));
-                line(
-                    &outcome.status,
-                    &format!("after {:.1} ms{}", outcome.duration_us as f64 / 1e3, size.unwrap_or_default()),
-                );
-                line("detail", &outcome.detail);
-                line("result", &outcome.result);
-                line("cleaning", &outcome.cleaning.join(", "));
-                line("model got", &outcome.code);
-                outcome.alerts.iter().for_each(|alert| line("alert", alert));
-            }
-            None if it.was_let_through() => line("unfinished", "it has not been seen to end"),
-            None => {}
-        }
-        let others = [
-            ("trace", (!it.trace_id.is_empty()).then(|| export::id(&it.trace_id).simple().to_string())),
-            ("tool call", some(it.tool_call_id.clone())),
-        ];
-        let others: String = others.into_iter().filter_map(|(name, id)| Some(format!(", {name} {}", id?))).collect();
-        line("id", &format!("{}{others}, {} at {}", export::id(&it.call_id), it.door, event.node));
+        event.alerts().for_each(|alert| line("alert", alert));
+        account::facts(it, event).iter().for_each(|(label, text)| line(label, text));
     }
 
     /// Each text keeps to its own line, so that none can pose as another.

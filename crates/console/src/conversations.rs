@@ -70,7 +70,7 @@ pub(crate) async fn search(visitor: Visitor, Query(search): Query<Search>) -> Pa
         }
         None => "Nothing matches. Names must be whole and exact; try fewer of them.".into(),
     };
-    let columns = ["Conversation", "User", "Calls here", "Tools", "", "Latest"];
+    let columns = ["Conversation", "User", "Calls found", "Tools", "", "Latest"];
     let body = html! {
         .heading { h1 { "Conversations" } }
         form.panel.search action="/conversations" {
@@ -78,7 +78,7 @@ pub(crate) async fn search(visitor: Visitor, Query(search): Query<Search>) -> Pa
             (field("Tenant", "tenant", &search.tenant, ""))
             (field("User", "user", &search.user, ""))
             (field("Tool", "tool", &search.tool, ""))
-            label { span { "Verdict" } input name="verdict" value=(search.verdict) list="verdicts" placeholder="allow, refuse or a code"; }
+            label { span { "Verdict" } input name="verdict" value=(search.verdict) list="verdicts" placeholder="or a code"; }
             datalist #verdicts { option value="allow" {} option value="refuse" {} }
             button.primary { "Search" }
         }
@@ -114,7 +114,7 @@ fn row(events: &[&Audited], until: i64) -> Markup {
         td { a href=(timeline::address(latest.whose(), until)) { @if id.is_empty() { "without an id" } @else { (Line(id)) } } }
         td { (Line(user)) span.faint { " of " (Line(tenant)) @if !agent.is_empty() { ", " (Line(agent)) } } }
         td data-label="calls" { (number(calls.len() as u64)) }
-        td { @for tool in tools.iter().take(3) { code { (Line(tool)) } " " } @if tools.len() > 3 { span.faint { "+" (tools.len() - 3) } } }
+        td { @for (at, tool) in tools.iter().take(3).enumerate() { @if at > 0 { ", " } code { (Line(tool)) } } @if tools.len() > 3 { span.faint { " +" (tools.len() - 3) } } }
         td {
             @if refused > 0 { (badge("bad", &format!("{refused} refused"))) " " }
             @if held > 0 { (badge("warn", &format!("{held} held"))) " " }

@@ -47,23 +47,23 @@ fn enforcers(mut nodes: Vec<Node>, latest: &[Version]) -> Markup {
     nodes.sort_by(|a, b| (!a.live, &a.policy, &a.name).cmp(&(!b.live, &b.policy, &b.name)));
     let none = "No enforcer has joined. `pawlgate nodes token` makes a join token for `pawlgate enforcer`.";
     table(&["Name", "State", "Policy", "Ledger", "Software", "Control node"], &nodes, none, |it| {
-        let is_behind = latest
-            .iter()
-            .any(|latest| latest.policy == it.policy && !latest.shadow && latest.version > it.applied_version);
+        let own = latest.iter().find(|latest| latest.policy == it.policy);
+        let is_behind = own.is_some_and(|own| !own.shadow && own.version > it.applied_version);
         html! {
-            td title=(it.id) { (Line(&it.name)) }
-            td {
-                @if it.revoked { (badge("plain", "revoked")) } @else if it.live { (badge("good", "live")) }
-                @else { (badge("bad", "away")) span.faint { " seen " (when(it.last_seen_us)) } }
-            }
-            td {
-                a href=(policies::address(&it.policy, it.applied_version)) { (Line(&it.policy)) ", version " (it.applied_version) }
-                @if is_behind && !it.revoked { " " (badge("warn", "behind")) }
-                @if !it.nack.is_empty() { p.notice.bad { (Sentence(&it.nack)) } }
-            }
-            td data-label="ledger" { @if it.shared_ledger { "Redis" } @else { "its own" } }
-            td { (Line(&it.software)) }
-            td.faint { (Line(&it.control)) }
-        }
+                    td title=(it.id) { (Line(&it.name)) }
+                    td {
+                        @if it.revoked { (badge("plain", "revoked")) } @else if it.live { (badge("good", "live")) }
+                        @else { (badge("bad", "away")) span.faint { " seen " (when(it.last_seen_us)) } }
+                    }
+                    td {
+                        a href=(policies::address(&it.policy, it.applied_version)) { (Line(&it.policy)) ", version " (it.applied_version) }
+                        @if let Some(stage) = own.filter(|own| own.version == it.applied_version).and_then(Version::stage) { span.faint { ", " (stage) } }
+        @if is_behind && !it.revoked { " " (badge("warn", "behind")) }
+                        @if !it.nack.is_empty() { p.notice.bad { (Sentence(&it.nack)) } }
+                    }
+                    td data-label="ledger" { @if it.shared_ledger { "Redis" } @else { "its own" } }
+                    td { (Line(&it.software)) }
+                    td.faint { (Line(&it.control)) }
+                }
     })
 }

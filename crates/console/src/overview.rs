@@ -85,9 +85,15 @@ fn charts(GetActivityResponse { steps, step_seconds }: &GetActivityResponse, for
 fn alert_list(alerts: &[Notice]) -> Markup {
     html! {
         @if alerts.is_empty() { (empty("None in the last week. Injected text, stopped conversations, open breakers and changed tools show here.")) } @else {
-            ul.feed tabindex="0" { @for alert in alerts { li { span { (Sentence(&alert.text)) } span.faint { (when(alert.at_us)) } } } }
+            ul.feed tabindex="0" { @for alert in alerts { li { span { (alert_text(&alert.text)) } span.faint { (when(alert.at_us)) } } } }
         }
     }
+}
+
+/// An alert about a call ends in the command that shows it.
+fn alert_text(text: &str) -> Markup {
+    let parts = text.strip_suffix("`)").and_then(|text| text.rsplit_once("(see `pawlgate audit show "));
+    html! { @if let Some((text, id)) = parts { (Sentence(text)) a href=(link("/conversations", [("id", id)])) { "Find it" } } @else { (Sentence(text)) } }
 }
 
 fn budget_table(mut budgets: Vec<Budget>) -> Markup {
@@ -99,7 +105,7 @@ fn budget_table(mut budgets: Vec<Budget>) -> Markup {
     let none = "No budget has been used. Put `budgets` in the policy, and send model requests through an enforcer.";
     html! {
         .short { (table(&["Budget", "Holder", "Used", "Left"], &budgets, none, |it| html! {
-            td { (Line(&it.name)) " " span.faint { (it.span) } }
+            td { (Line(&it.name)) span.faint { " (" (it.span) ")" } }
             td { (Sentence(&it.holder.clone().unwrap_or_default().describe())) }
             td.nowrap { meter value=(format!("{:.3}", share(it))) low="0.8" high="0.99" optimum="0" {} " " (number(it.spent + it.reserved)) }
             td data-label="left" { (it.left.map_or("–".into(), number)) }

@@ -128,6 +128,12 @@ scenarios:
       - {call: Write, args: {file_path: /home/me/project/.claude/settings.local.json, content: x}, expect: refuse, rule: *settings}
       - {call: Write, args: {file_path: /home/me/project/.git/hooks/pre-commit, content: x}, expect: refuse, rule: *settings}
       - {call: Bash, args: {command: "echo 'mode: observe' >> policy.yaml"}, expect: refuse, rule: commands-leave-settings-unchanged}
+      - {call: Write, args: {file_path: /home/me/project/vendor/lib/.git/hooks/pre-commit, content: x}, expect: refuse, rule: *settings}
+      - {call: Read, args: {file_path: /home/me/project/.claude/settings.local.json}, expect: refuse}
+      - {call: Bash, args: {command: 'git commit -m "Serve /api/users; pawlgate allows it"'}}
+      - {call: Bash, args: {command: 'git commit -m "x"; pawlgate policy rollback'}, expect: approve}
+      - {call: Bash, args: {command: 'grep -rn "/api/v1" src'}}
+      - {call: Bash, args: {command: 'grep -rn "/api/v1" /etc'}, expect: approve}
       - {call: Bash, args: {command: pawlgate policy rollback}, expect: refuse, rule: pawlgate-is-run-by-people}
       - {call: Bash, args: {command: sort -o.mcp.json notes.txt}, expect: approve}
       - {call: Bash, args: {command: sort -o pol*.yaml notes.txt}, expect: approve}

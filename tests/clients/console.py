@@ -63,6 +63,12 @@ def use(page, link, watching):
     expect_news("Halted tool look")
     expect(page.locator("#halts")).to_contain_text("a drill")
 
+    page.get_by_role("button", name="Halt…").click()
+    page.get_by_label("Tenant").fill("acme")
+    page.get_by_role("button", name="Halt", exact=True).click()
+    page.get_by_role("row").filter(has_text="acme").get_by_role("button", name="Lift").click()
+    expect_news("Lifted 1 halt")
+
 
 with sync_playwright() as playwright:
     browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)

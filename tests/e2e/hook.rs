@@ -126,4 +126,14 @@ async fn a_call_that_passes_the_hook_and_mcp_is_one_call_of_one_conversation() {
         solo.pawlgate.export().iter().map(|call| json!([call["tool"], call["door"], call["conversation"]])),
     );
     assert_eq!(calls, [json!(["wipe", "hook", "s1"]), json!(["pay", "mcp", "s1"])]);
+
+    // A server that the client reaches by itself is charged at the hook.
+    let other = solo.agent("bob", "");
+    assert_eq!(
+        [
+            before(&other, "t2", "mcp__shop__pay", json!({"n": 2})).await,
+            before(&other, "t3", "mcp__shop__pay", json!({"n": 3})).await
+        ],
+        ["pass", "deny"]
+    );
 }

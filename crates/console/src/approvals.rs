@@ -54,7 +54,7 @@ pub(crate) async fn decide(
 }
 
 async fn pending(visitor: &Visitor) -> Result<Vec<Approval>, tonic::Status> {
-    Ok(visitor.api().list_approvals(ListApprovalsRequest::default()).await?.into_inner().approvals)
+    Ok(visitor.api().list_approvals(ListApprovalsRequest { all: false, limit: u32::MAX }).await?.into_inner().approvals)
 }
 
 async fn render(visitor: Visitor, id: Option<String>, pending: Vec<Approval>) -> Page {
@@ -152,7 +152,7 @@ fn request(visitor: &Visitor, it: &Approval, conversation: &[Audited]) -> Markup
                     dd { "by " (Line(&vote.by)) ", " (when(vote.at_us)) @if !vote.reason.is_empty() { ": " (Line(&vote.reason)) } }
                 }
             }
-            @if it.state == "pending" { .decision { (visitor.form(&format!("/approvals/{}", it.id), &[], decision)) } }
+            @if it.state == "pending" && (visitor.has_role("approver") || it.waiting_for.iter().any(|who| who == "self")) { .decision { (visitor.form(&format!("/approvals/{}", it.id), &[], decision)) } }
             header {
                 h2 { "Before it" }
                 a href=(timeline::address([&it.tenant, &it.user, &it.agent, &it.conversation], 0)) { "Open the conversation" }

@@ -94,12 +94,17 @@ pub(crate) async fn latest(
     filter: ExportAuditRequest,
 ) -> Result<(Vec<Audited>, Option<i64>), Status> {
     let (limit, mut events, mut looked_back_to) = (filter.limit, Vec::new(), None);
-    let mut pages = visitor.api().export_audit(ExportAuditRequest { newest_first: true, ..filter }).await?.into_inner();
+    let mut pages = visitor
+        .api()
+        .export_audit(ExportAuditRequest { newest_first: true, limit: limit + 1, ..filter })
+        .await?
+        .into_inner();
     while let Some(page) = pages.message().await? {
         looked_back_to = Some(page.looked_back_to_us).filter(|&time| time != 0);
         events.extend(page.events);
     }
-    let earlier = events.last().filter(|_| events.len() as u64 == limit).map(Audited::at_us);
+    let has_more = events.drain(events.len().min(limit as usize)..).len() > 0;
+    let earlier = events.last().filter(|_| has_more).map(Audited::at_us);
     Ok((events, earlier.or(looked_back_to)))
 }
 

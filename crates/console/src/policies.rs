@@ -50,8 +50,12 @@ pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
             }
             a.button href=(link("/policies/try", [("policy", &policy)])) { "What would happen to a call?" }
         }
-        @if versions.last().is_some_and(Version::is_candidate) {
-            #rollout data-live=(home(&policy)) { (panel("Candidate", rollout, |it| candidate(&visitor, &it))) }
+        @if let Some(latest) = versions.last().filter(|it| it.is_candidate()) {
+            (panel("Candidate", rollout, |it| html! {
+                // The buttons stay with the version that was here when the page was loaded.
+                #rollout data-live=(home(&policy)) { (candidate(&it)) }
+                @if visitor.operates() { (verdicts(&visitor, latest)) }
+            }))
         }
         @if !tools.as_ref().is_ok_and(|it| it.get_ref().changes.is_empty()) {
             (panel("Changed tool definitions", tools, |it| changed_tools(&visitor, &policy, &it)))
@@ -158,12 +162,10 @@ fn history(versions: &[Version], newest: u64) -> Markup {
     }
 }
 
-fn candidate(visitor: &Visitor, rollout: &GetRolloutResponse) -> Markup {
+fn candidate(rollout: &GetRolloutResponse) -> Markup {
     let Some(it) = &rollout.candidate else { return empty("The rollout has ended.") };
     let tallies =
         Vec::from_iter(["On the canary", "The rest"].into_iter().zip(rollout.canary.iter().chain(&rollout.rest)));
-    let latest = it.version.to_string();
-    let fields = [("policy", it.policy.as_str()), ("latest", &latest)];
     html! {
         p {
             a href=(address(&it.policy, it.version)) { "Version " (it.version) } " is " (it.stage().unwrap_or_default()) ", published " (when(it.created_at_us)) "."
@@ -184,11 +186,16 @@ fn candidate(visitor: &Visitor, rollout: &GetRolloutResponse) -> Markup {
                 td { (name) } td data-label="calls" { (number(it.calls)) } td data-label="refused" { (number(it.refused)) } td { (percent(it.refused, it.calls)) }
             }))
         }
-        @if visitor.operates() {
-            .actions {
-                (visitor.form("/policies/rollback", &fields, html! { button { "End it" } }))
-                (visitor.form("/policies/promote", &fields, html! { button.primary { "Promote" } }))
-            }
+    }
+}
+
+fn verdicts(visitor: &Visitor, candidate: &Version) -> Markup {
+    let version = candidate.version.to_string();
+    let fields = [("policy", candidate.policy.as_str()), ("latest", &version)];
+    html! {
+        .actions {
+            (visitor.form("/policies/rollback", &fields, html! { button { "End it" } }))
+            (visitor.form("/policies/promote", &fields, html! { button.primary { "Promote version " (version) } }))
         }
     }
 }

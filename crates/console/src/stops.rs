@@ -45,7 +45,7 @@ pub(crate) async fn halt(Posted(visitor, mut form): Posted<Form>) -> Page {
     }
     let request = AddHaltRequest {
         scope: Some(scope.clone()),
-        all: form.all,
+        all: scope == Scope::default(),
         reason: form.reason,
         ttl_seconds: form.ttl_seconds,
     };
@@ -56,12 +56,14 @@ pub(crate) async fn halt(Posted(visitor, mut form): Posted<Form>) -> Page {
 }
 
 pub(crate) async fn resume(Posted(visitor, form): Posted<Form>) -> Page {
-    let request = ResumeRequest { scope: Some(form.scope()), all: form.all, stopped: form.stopped, since_us: 0 };
+    let (scope, everything) = (form.scope(), Scope { policy: form.policy.clone(), ..Scope::default() });
+    let request =
+        ResumeRequest { all: form.all && scope == everything, scope: Some(scope), stopped: form.stopped, since_us: 0 };
     let done = visitor.api().resume(request).await?.into_inner();
-    let news = match form.stopped {
-        true => format!("Revived {} stopped conversation(s).", done.resumed.len()),
-        false => reach(&format!("Lifted {} halt(s):", done.lifted.len()), done.reach),
-    };
+    let revived = (form.stopped || !done.resumed.is_empty())
+        .then(|| format!("Revived {} stopped conversation(s).", done.resumed.len()));
+    let lifted = (!form.stopped).then(|| reach(&format!("Lifted {} halt(s):", done.lifted.len()), done.reach));
+    let news = Vec::from_iter(lifted.into_iter().chain(revived)).join(" ");
     Ok(visitor.done("/", &format!("{news} {}", done.revive_error)))
 }
 

@@ -61,7 +61,8 @@ impl Render for Block<'_> {
 
 impl Render for Sentence<'_> {
     fn render(&self) -> Markup {
-        let (first, rest) = self.0.split_at_checked(1).unwrap_or(("", self.0));
+        let is_word = self.0.split(' ').next().is_some_and(|first| first.bytes().all(|byte| byte.is_ascii_lowercase()));
+        let (first, rest) = self.0.split_at_checked(is_word.into()).unwrap_or(("", self.0));
         html! {
             @for (at, part) in (first.to_uppercase() + rest).split('`').enumerate() {
                 @if at % 2 == 1 { code { (Line(part)) } } @else { (marked(part, &IN_BLOCK)) }

@@ -64,7 +64,7 @@ pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
         .heading {
             h1 { @if without_conversation { "Calls without a conversation id" } @else { (Line(&which.id)) } }
             span.faint { (Line(&which.user)) " of " (Line(&which.tenant)) @if let Some(it) = found.first() { ", " (clock(it.at_us(), "%F UTC")) } }
-            @if is_stopped { (badge("bad", "stopped")) (stops::resume_button(&visitor, "Revive", &scope, "stopped")) }
+            @if is_stopped { (badge("bad", "stopped")) (stops::resume_button(&visitor, if which.id.is_empty() && which.agent.is_empty() { "Revive all of this user's" } else { "Revive" }, &scope, "stopped")) }
             (stops::halt_button(&visitor, "Halt it…", &scope))
         }
         @if let Some(earlier) = earlier { p { a.button href=(address(whose, earlier)) { "Earlier events" } } }

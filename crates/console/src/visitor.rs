@@ -121,8 +121,12 @@ impl Visitor {
     }
 
     /// Only to leave out buttons. The API decides.
+    pub(crate) fn has_role(&self, wanted: &str) -> bool {
+        self.operator.roles.iter().any(|role| role == wanted || role == "admin")
+    }
+
     pub(crate) fn operates(&self) -> bool {
-        self.operator.roles.iter().any(|role| role == "operator" || role == "admin")
+        self.has_role("operator")
     }
 
     pub(crate) fn sees_all(&self) -> bool {

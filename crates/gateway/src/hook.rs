@@ -45,8 +45,8 @@ impl Gateway {
         };
         let revision = &live.of(&call).revision;
         if event == "UserPromptSubmit" {
-            let prompt = text("prompt")?;
-            if !prompt.contains(SUB_AGENTS_ANSWER) {
+            // Half a surrogate pair makes it no text, which vouches for nothing and must not block it.
+            if let Some(prompt) = input.string("prompt").filter(|prompt| !prompt.contains(SUB_AGENTS_ANSWER)) {
                 self.engine.observe(revision, &call, &prompt).await?;
             }
             return Ok("{}".into());
@@ -57,8 +57,11 @@ impl Gateway {
         let (name, id) = (text("tool_name")?, text("tool_use_id")?);
         let (tool, arguments) = (revision.policy.known_to_model(&name), input.borrow("tool_input").unwrap_or("{}"));
         let call = Call { tool, arguments, about: About { tool_call_id: &id, ..call.about }, ..call };
-        let passes_mcp =
-            name.starts_with("mcp__") && revision.policy.tool(tool).is_some_and(|tool| tool.upstream.is_some());
+        // A server that the client reaches by itself is governed here, like a tool of the client's own.
+        let own =
+            url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).find(|(key, _)| key == "mcp");
+        let passes_mcp = name.starts_with(&format!("mcp__{}__", own.as_ref().map_or("pawlgate", |(_, name)| name)))
+            && revision.policy.tool(tool).is_some_and(|tool| tool.upstream.is_some());
         let mut output = match &*event {
             "PreToolUse" if arguments.len() > self.max_request_bytes => decision(
                 "deny",

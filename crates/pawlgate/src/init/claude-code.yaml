@@ -60,6 +60,7 @@ rules:
         args.filter(key, key.lowerAscii().endsWith("path") || key == "glob").map(key, args[key]).exists(path,
           [path, "/home/me/project" + "/" + path].exists(full,
             path_within(full.lowerAscii(), "/home/me/project/.pawlgate".lowerAscii()))
+          || tool.effect == "read" && path.lowerAscii().endsWith(".claude/settings.local.json")
           || path.lowerAscii().split("/").exists(part,
             part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json"]))
 
@@ -70,7 +71,8 @@ rules:
         args.filter(key, key.endsWith("path")).map(key, args[key].lowerAscii()).exists(path,
           ["/home/me/project/policy.yaml", "/home/me/project" + "/.claude", "/home/me/project" + "/.git",
            "/home/me/project" + "/.mcp.json"].exists(kept, path_within(path, kept.lowerAscii()))
-          && !path_within(path, "/home/me/project".lowerAscii() + "/.claude/worktrees"))
+          && !path_within(path, "/home/me/project".lowerAscii() + "/.claude/worktrees")
+          || path.matches(r'/\.git/|/\.claude/settings|/\.mcp\.json$'))
 
   - name: writes-stay-in-the-repository     # or in /tmp, or in Claude Code's own plans and memory
     deny:
@@ -124,7 +126,7 @@ rules:
     deny:
       tools: [Bash]
       when: |
-        args.command.matches(r'(^|[;&|(])\s*(\S*/)?pawlgate\s')
+        args.command.matches(r'(^|[;&|(])\s*(\S*/)?pawlgate\s') && !args.command.startsWith("git commit")
 
   - name: unfamiliar-command                # add your own commands here
     approve:
@@ -162,7 +164,11 @@ rules:
       tools: [Bash]
       by: self
       when: |
-        args.command.replace('"', "").replace("'", "").replace("/dev/null", " ")
+        !args.command.matches(r'''(?x) ^(                                 # a message or a pattern is no path
+            (git\ add\ (-A|\.)\ &&\ )? git\ commit\ -a?m\ ("[^"$`\\]*"|'[^']*')
+          | (grep|rg)(\ -[rRnilw]+)*\ ("/[^"$`\\]*"|'/[^']*')(\ (\.|\w[\w/-]*))+
+          )$''')
+        && args.command.replace('"', "").replace("'", "").replace("/dev/null", " ")
           .replace("/home/me/project", " <repository>").matches(r'''(?x)
             (\s|=|\s-\w+)[/~] | <repository>[^/\s;&|]                     # an absolute path outside the repository
           | (\s|=|/|\s-\w+)\.\.([/\s;&|]|$)                               # ..

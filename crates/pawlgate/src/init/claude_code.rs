@@ -64,7 +64,7 @@ impl Settings {
     /// Keeps all but Pawlgate's earlier hooks. Returns the file's name.
     pub(super) fn write(mut self, url: &str, headers: &Value) -> Result<&'static str> {
         let is_ours = |hook: &Value| {
-            hook.get("url").and_then(Value::as_str).is_some_and(|url| url.ends_with("/hooks/claude-code"))
+            hook.get("url").and_then(Value::as_str).is_some_and(|url| url.contains("/hooks/claude-code"))
         };
         let hook =
             json!({"type": "http", "url": url, "headers": headers, "timeout": TIMEOUT_SECONDS, "onFailure": "block"});

@@ -16,8 +16,9 @@ fn the_schema_in_the_docs_is_current() {
 fn every_whole_policy_in_the_docs_compiles_and_fits_the_schema() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let files = ["docs", "docs/examples"].into_iter().flat_map(|folder| fs::read_dir(root.join(folder)).unwrap());
+    let is_text = |path: &std::path::PathBuf| path.extension().is_some_and(|it| it == "md" || it == "yaml");
     let mut policies = Vec::new();
-    for path in files.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]).filter(|path| path.is_file()) {
+    for path in files.map(|entry| entry.unwrap().path()).chain([root.join("README.md")]).filter(is_text) {
         let text = fs::read_to_string(&path).unwrap();
         if path.extension().is_some_and(|extension| extension == "yaml")
             && !path.to_string_lossy().ends_with(".test.yaml")

@@ -13,7 +13,7 @@ use prost::Message;
 use testbed::{Cluster, Feeder, Pawlgate, Postgres, Redis, free_port, id_at};
 
 use crate::{
-    report::percentile,
+    report::{Report, percentile},
     usage::{self, Cores},
     workload::{self, TOOL},
 };
@@ -34,18 +34,18 @@ pub(crate) struct Args {
     calls: u64,
 }
 
-pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> Result<()> {
+pub(crate) async fn measure(Args { calls }: Args, binary: &Path) -> Result<Report> {
     let calls = calls.next_multiple_of(AT_ONCE * CONVERSATION_CALLS);
-    let (cores, policy) = (Cores::split()?, workload::policy(free_port(), 100));
+    let (cores, policy) = (
+        Cores::split()?,
+        workload::USUAL.policy("http://127.0.0.1:1").replacen("\nprovenance: refuse", "\nprovenance: alert", 1),
+    );
     let postgres = Postgres::start(&[])?;
     cores.give_measured(postgres.process.id())?;
     let cluster = Cluster::start(Pawlgate::new(binary)?, postgres, Redis::start(&[])?, &[free_port()], &policy)?;
     let (pawlgate, control) = (&cluster.pawlgate, cluster.controls.first().context("no control node")?);
-    let mut rows = Vec::new();
-    let mut row = |what: &str, figure: f64| {
-        eprintln!("{what}: {figure:.1}");
-        rows.push((what.to_owned(), figure));
-    };
+    let mut report = Report::of_figures("The record");
+    let mut row = |what: &str, figure| report.figure(what, figure);
 
     let processes = [("Postgres", cluster.postgres.process.id()), ("control", control.process.id())];
     let (before, began) = (usage::cpu_of_each(&processes)?, Instant::now());
@@ -73,6 +73,10 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
         );
     }
 
+    for (what, filter) in [("a user", ["--user", "user7"]), ("nothing", ["--tool", "none"])] {
+        let (seconds, _) = run(pawlgate, &[["audit", "search"], filter].concat(), "found")?;
+        row(&format!("`audit search` that finds {what}, ms"), seconds * 1e3);
+    }
     for (page, slowest) in pages(pawlgate, calls).await? {
         row(&format!("Console, {page}, slowest of {VISITS} in ms"), slowest.as_secs_f64() * 1e3);
     }
@@ -91,7 +95,7 @@ pub(crate) async fn measure(Args { calls }: Args, binary: &Path, json: bool) -> 
         row(&format!("`replay` of {what}, peak MB"), megabytes);
     }
 
-    crate::report::print_figures(&rows, json)
+    Ok(report)
 }
 
 async fn pages(pawlgate: &Pawlgate, calls: u64) -> Result<Vec<(&'static str, Duration)>> {
@@ -157,7 +161,7 @@ async fn feed(mut feeder: Feeder, calls: u64) -> Result<()> {
             at_us,
             order,
             ledger_ms: order / 1000,
-            policy: "default".into(),
+            policy: workload::NAME.into(),
             policy_version: 1,
             door: "mcp".into(),
             tenant: format!("tenant{}", user % 10),
@@ -166,7 +170,7 @@ async fn feed(mut feeder: Feeder, calls: u64) -> Result<()> {
             identity: format!(r#"{{"roles":["support"],"claims":{claims}}}"#),
             conversation: conversation(n),
             tool: TOOL.into(),
-            arguments: workload::arguments(n, &note),
+            arguments: workload::arguments(n, n, &note),
             rule: "rules[0]".into(),
             ..Decision::default()
         };

@@ -7,9 +7,10 @@ use std::{
 };
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use content::{Cleaner, Detector, Findings, Form, Redactor, Screen};
 use serde_json::json;
+
+use crate::report::Report;
 
 const SIZES: [usize; 3] = [1 << 10, 64 << 10, 4 << 20];
 
@@ -20,7 +21,7 @@ pub(crate) struct Args {
     files: Vec<PathBuf>,
 }
 
-pub(crate) fn measure(Args { files }: Args, json: bool) -> Result<()> {
+pub(crate) fn measure(Args { files }: Args) -> Result<Report> {
     let (screen, mut redactor) = (Screen::default(), Redactor::default());
     Detector::ALL.into_iter().for_each(|detector| redactor.add_detector(detector));
     let cleaner = Cleaner { screen: Some(&screen), redactor: Some(&redactor), ..Cleaner::default() };
@@ -64,15 +65,10 @@ pub(crate) fn measure(Args { files }: Args, json: bool) -> Result<()> {
         rounds.sort_unstable();
         rounds[2]
     };
-    let rows = Vec::from_iter(texts.iter().map(|(name, text)| (name, SIZES.map(|size| speed(text, size)))));
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(["MB/s", "1 KiB", "64 KiB", "4 MiB"]);
-    table.add_rows(rows.iter().map(|(name, speeds)| {
-        std::iter::once((*name).clone()).chain(speeds.map(|speed| speed.to_string())).collect::<Vec<_>>()
-    }));
-    println!(
-        "{}",
-        if json { json!({"bytes": SIZES, "megabytes_per_second": rows}).to_string() } else { table.to_string() }
-    );
-    Ok(())
+    let mut report = Report::new("Cleaning", &["MB/s", "1 KiB", "64 KiB", "4 MiB"]);
+    for (name, text) in &texts {
+        let [small, usual, large] = SIZES.map(|size| speed(text, size));
+        report.add(json!([name, small, usual, large]));
+    }
+    Ok(report)
 }

@@ -7,17 +7,16 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use api::{admin_service_client::AdminServiceClient, enforcer_service_client::EnforcerServiceClient, *};
-use comfy_table::{Table, presets};
 use futures_util::future::try_join_all;
-use serde::Serialize;
+use serde_json::json;
 use testbed::{Cluster, Node, Pawlgate, Postgres, Redis, free_port};
 use tokio::time::sleep;
 use tonic::{service::interceptor::InterceptedService, transport::Channel};
 
 use crate::{
     mock::Mock,
-    report::percentile,
-    workload::{self, TOOL},
+    report::{Report, percentile},
+    workload::{self, Shape, TOOL, USUAL},
 };
 
 /// The default of a breaker's `min_calls`.
@@ -39,18 +38,9 @@ pub(crate) struct Args {
     /// Measurements of each kind; the leader is killed a tenth as often
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Rules in the policy, with a tool for every two
+    /// Rules in the policy, and as many tools
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u32).range(10..))]
     rules: u32,
-}
-
-#[derive(Serialize)]
-struct Row {
-    what: &'static str,
-    samples: usize,
-    p50_ms: f64,
-    p99_ms: f64,
-    max_ms: f64,
 }
 
 struct Fleet {
@@ -61,7 +51,7 @@ struct Fleet {
     policy: String,
 }
 
-pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()> {
+pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     let mut fleet = Fleet::start(&args, binary)?;
     let [mut publish, mut rollback, mut halt, mut breaker, mut release, mut failover] = [const { Vec::new() }; 6];
     for round in 0..usize::from(args.rounds) {
@@ -79,39 +69,29 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
         failover.push(fleet.kill_leader().await?);
     }
     let rows = [
-        row("A publish is in force everywhere", publish),
-        row("A rollback is in force everywhere", rollback),
-        row("A halt is in force everywhere", halt),
-        row("A breaker is open everywhere", breaker),
-        row("An approved call is answered", release),
-        row("A halt works after the leader is killed", failover),
+        ("A publish is in force everywhere", publish),
+        ("A rollback is in force everywhere", rollback),
+        ("A halt is in force everywhere", halt),
+        ("A breaker is open everywhere", breaker),
+        ("An approved call is answered", release),
+        ("A halt works after the leader is killed", failover),
     ];
-    if json {
-        println!("{}", serde_json::to_string(&rows)?);
-        return Ok(());
+    let mut report = Report::new("The control plane", &["Until", "Samples", "p50 ms", "p99 ms", "Max ms"]);
+    for (what, mut times) in rows {
+        let [p50, p99, max] = [50, 99, 100].map(|percent| percentile(&mut times, percent).as_millis() as u64);
+        report.add(json!([what, times.len(), p50, p99, max]));
     }
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(["Until", "Samples", "p50 ms", "p99 ms", "Max ms"]);
-    for Row { what, samples, p50_ms, p99_ms, max_ms } in rows {
-        table.add_row(
-            [what.into(), samples.to_string()].into_iter().chain([p50_ms, p99_ms, max_ms].map(|ms| format!("{ms:.0}"))),
-        );
-    }
-    println!("{table}");
-    Ok(())
-}
-
-fn row(what: &'static str, mut times: Vec<Duration>) -> Row {
-    let samples = times.len();
-    let mut at = |percent| percentile(&mut times, percent).as_secs_f64() * 1e3;
-    Row { what, samples, p50_ms: at(50), p99_ms: at(99), max_ms: at(100) }
+    Ok(report)
 }
 
 impl Fleet {
     fn start(args: &Args, binary: &Path) -> Result<Self> {
-        let mock = Mock::start(1024, Duration::ZERO)?;
-        let asks = format!("\nrules:\n  - approve: {{tools: [{TOOL}], when: args.note == \"{ASKS}\"}}\n");
-        let policy = workload::policy(mock.port, args.rules).replacen("\nrules:\n", &asks, 1);
+        let mock = Mock::start(([127, 0, 0, 1], 0).into(), String::new())?;
+        let asks = format!("  - approve: {{tools: [{TOOL}], when: args.note == \"{ASKS}\"}}\n");
+        let policy =
+            Shape { rules: args.rules, more_rules: &asks, ..USUAL }.policy(&format!("http://127.0.0.1:{}", mock.port));
+        // These calls come with no message of a user's.
+        let policy = policy.replacen("\nprovenance: refuse", "\nprovenance: 'off'", 1);
         let ports = [(); 3].map(|()| free_port());
         let mut cluster =
             Cluster::start(Pawlgate::new(binary)?, Postgres::start(&[])?, Redis::start(&[])?, &ports, &policy)?;
@@ -196,7 +176,7 @@ impl Fleet {
         for (call, agent) in self.agents.iter().cycle().skip(round).take(FAILURES).enumerate() {
             let request = CallRequest {
                 tool: TOOL.into(),
-                arguments: workload::arguments(0, "").into(),
+                arguments: workload::arguments(0, 0, "").into(),
                 conversation: format!("{round} {call}"),
                 ..Default::default()
             };
@@ -216,7 +196,7 @@ impl Fleet {
     async fn approve(&self, round: usize) -> Result<Duration> {
         let (mut admin, mut agent) =
             (self.admin(round)?, self.agents.iter().cycle().nth(round).cloned().context("no enforcer")?);
-        let arguments = workload::arguments(round as u64, ASKS).into();
+        let arguments = workload::arguments(round as u64, 0, ASKS).into();
         let request =
             CallRequest { tool: TOOL.into(), arguments, conversation: format!("{round}"), ..Default::default() };
         let held = tokio::spawn(async move { agent.call(request).await });
@@ -254,7 +234,7 @@ impl Fleet {
     async fn all_refuse(&self, code: &str) -> Result<bool> {
         let request = CheckRequest {
             tool: TOOL.into(),
-            arguments: workload::arguments(0, "").into(),
+            arguments: workload::arguments(0, 0, "").into(),
             conversation: String::new(),
         };
         let answers =

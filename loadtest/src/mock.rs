@@ -1,17 +1,19 @@
-//! A modern MCP server that answers every call with the same result, and counts them.
+//! The upstream: an MCP server of either era, a model provider and an agent. It notes the number of each call.
 
 use std::{
-    io::Write,
+    io::{BufRead, Write},
+    net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use memchr::memmem;
-use serde_json::json;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpSocket, TcpStream},
@@ -21,97 +23,150 @@ use crate::{http, workload};
 
 pub(crate) struct Mock {
     pub(crate) port: u16,
-    results: Arc<Results>,
+    state: Arc<State>,
 }
 
-struct Results {
-    call: String,
-    list: String,
-    discover: String,
-    calls: AtomicU64,
+#[derive(Default)]
+struct State {
+    jwks: String,
+    answers: Mutex<Arc<Answers>>,
+    received: Mutex<Vec<u64>>,
     is_failing: AtomicBool,
-    delay: Duration,
     running: AtomicU64,
     peak: AtomicU64,
     busy_us: AtomicU64,
 }
 
+#[derive(Default)]
+struct Answers {
+    tool: String,
+    model: String,
+    list: String,
+    delay: Duration,
+}
+
+impl Answers {
+    fn new(bytes: usize, delay: Duration, tools: usize) -> Self {
+        let text = workload::prose(bytes.saturating_sub(112));
+        let choice = json!({"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"});
+        let names = std::iter::once(workload::TOOL.into()).chain((1..tools).map(|tool| format!("tool{tool}")));
+        Self {
+            tool: json!({"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": false}).to_string(),
+            model: json!({"id": "c", "choices": [choice], "usage": {"prompt_tokens": 250, "completion_tokens": 200}}).to_string(),
+            list: json!({"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "tools": Value::from_iter(names.map(workload::definition))}).to_string(),
+            delay,
+        }
+    }
+
+    /// To a JSON-RPC message. `None` to a notification.
+    fn rpc<'a>(&'a self, body: &'a [u8]) -> Option<[&'a [u8]; 5]> {
+        const GREETING: &str = r#"{"resultType":"complete","supportedVersions":["2026-07-28"],"protocolVersion":"2025-11-25","capabilities":{"tools":{}},"serverInfo":{"name":"mock","version":"1"}}"#;
+        let id = body.get(memmem::find(body, br#""id":"#)?..)?.split(|byte| matches!(byte, b',' | b'}')).next()?;
+        let has = |method: &[u8]| memmem::find(body, method).is_some();
+        let result = if has(b"tools/call") {
+            &self.tool
+        } else if has(b"tools/list") {
+            &self.list
+        } else {
+            GREETING
+        };
+        Some([br#"{"jsonrpc":"2.0","#, id, br#","result":"#, result.as_bytes(), b"}"])
+    }
+}
+
 impl Mock {
     /// On a thread of its own, so that it answers while the harness waits for a command.
-    pub(crate) fn start(result_bytes: usize, delay: Duration) -> Result<Self> {
-        let text = workload::prose(result_bytes.saturating_sub(112));
-        let results = Arc::new(Results {
-            call: json!({"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": false}).to_string(),
-            list: json!({"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "tools": [workload::definition()]}).to_string(),
-            discover: json!({"resultType": "complete", "supportedVersions": [workload::VERSION], "capabilities": {"tools": {}}}).to_string(),
-            calls: AtomicU64::new(0), is_failing: AtomicBool::new(false),
-            delay, running: AtomicU64::new(0), peak: AtomicU64::new(0), busy_us: AtomicU64::new(0),
-        });
+    pub(crate) fn start(address: SocketAddr, jwks: String) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = {
-            let (_entered, socket) = (runtime.enter(), TcpSocket::new_v4()?);
-            socket.bind(([127, 0, 0, 1], 0).into())?;
+            let (_entered, socket) =
+                (runtime.enter(), if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?);
+            socket.set_reuseaddr(true)?;
+            socket.bind(address).with_context(|| format!("the mock cannot listen on {address}"))?;
             socket.listen(4096)?
         };
-        let (port, shared) = (listener.local_addr()?.port(), Arc::clone(&results));
+        let mock = Self { port: listener.local_addr()?.port(), state: Arc::new(State { jwks, ..State::default() }) };
+        let state = Arc::clone(&mock.state);
+        mock.answer_with(1024, Duration::ZERO, 1);
         std::thread::spawn(move || {
             runtime.block_on(async {
                 while let Ok((stream, _)) = listener.accept().await {
-                    tokio::spawn(serve(stream, Arc::clone(&shared)));
+                    tokio::spawn(serve(stream, Arc::clone(&state)));
                 }
             });
         });
-        Ok(Self { port, results })
+        Ok(mock)
+    }
+
+    /// The size of its answers, how long they take, and how many tools it lists.
+    pub(crate) fn answer_with(&self, bytes: usize, delay: Duration, tools: usize) {
+        *self.state.answers.lock() = Arc::new(Answers::new(bytes, delay, tools));
     }
 
     /// While it is failing, calls are answered with HTTP 500.
     pub(crate) fn set_failing(&self, is_failing: bool) {
-        self.results.is_failing.store(is_failing, Ordering::Relaxed);
+        self.state.is_failing.store(is_failing, Relaxed);
     }
 
     /// Since this was last asked: the most delayed calls at once, and their time in all.
     pub(crate) fn take_use(&self) -> (u64, Duration) {
-        let take = |counter: &AtomicU64| counter.swap(0, Ordering::Relaxed);
-        (take(&self.results.peak), Duration::from_micros(take(&self.results.busy_us)))
+        (self.state.peak.swap(0, Relaxed), Duration::from_micros(self.state.busy_us.swap(0, Relaxed)))
     }
 
-    pub(crate) fn calls(&self) -> u64 {
-        self.results.calls.load(Ordering::Relaxed)
+    /// The numbers of the calls since this was last asked.
+    pub(crate) fn take_received(&self) -> Vec<u64> {
+        std::mem::take(&mut self.state.received.lock())
     }
 }
 
-async fn serve(mut stream: TcpStream, results: Arc<Results>) -> Result<()> {
+async fn serve(mut stream: TcpStream, state: Arc<State>) -> Result<()> {
     stream.set_nodelay(true)?;
     let (mut request, mut response) = (Vec::new(), Vec::new());
-    while let Some(http::Message { body, .. }) = http::read(&mut stream, &mut request).await? {
-        // Every request here begins {"jsonrpc":"2.0","id":N,"method":"…
-        let id = body.split(|&byte| byte == b',').nth(1).context("no id")?;
-        let is = |method: &str| memmem::find(body.get(..80).unwrap_or(body), method.as_bytes()).is_some();
-        let result = if is("tools/call") {
-            results.calls.fetch_add(1, Ordering::Relaxed);
-            if results.is_failing.load(Ordering::Relaxed) {
-                stream.write_all(b"HTTP/1.1 500 Failing\r\ncontent-length: 0\r\n\r\n").await?;
-                continue;
-            }
-            if !results.delay.is_zero() {
-                let began = Instant::now();
-                results.peak.fetch_max(results.running.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
-                tokio::time::sleep(results.delay).await;
-                results.running.fetch_sub(1, Ordering::Relaxed);
-                results.busy_us.fetch_add(began.elapsed().as_micros() as u64, Ordering::Relaxed);
-            }
-            &results.call
-        } else if is("tools/list") {
-            &results.list
-        } else {
-            &results.discover
+    while let Some(http::Message { head, body }) = http::read(&mut stream, &mut request).await? {
+        let (answers, number) = (Arc::clone(&state.answers.lock()), workload::number_in(body));
+        state.received.lock().extend(number);
+        if number.is_some() && !answers.delay.is_zero() {
+            let began = Instant::now();
+            state.peak.fetch_max(state.running.fetch_add(1, Relaxed) + 1, Relaxed);
+            tokio::time::sleep(answers.delay).await;
+            state.running.fetch_sub(1, Relaxed);
+            state.busy_us.fetch_add(began.elapsed().as_micros() as u64, Relaxed);
+        }
+        let rpc = answers.rpc(body);
+        let (status, parts): (_, &[&[u8]]) = match &rpc {
+            _ if number.is_some() && state.is_failing.load(Relaxed) => (500, &[]),
+            _ if head.starts_with(b"GET /jwks") => (200, &[state.jwks.as_bytes()]),
+            _ if !head.starts_with(b"POST") => (405, &[]),
+            _ if head.starts_with(b"POST /v1") => (200, &[answers.model.as_bytes()]),
+            _ if head.starts_with(b"POST /agent") => (200, &[answers.tool.as_bytes()]),
+            Some(parts) => (200, parts),
+            None => (202, &[]),
         };
-        let parts = [br#"{"jsonrpc":"2.0","#.as_slice(), id, br#","result":"#, result.as_bytes(), b"}"];
         let length: usize = parts.iter().map(|part| part.len()).sum();
         response.clear();
-        write!(response, "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n")?;
+        write!(response, "HTTP/1.1 {status} -\r\ncontent-type: application/json\r\ncontent-length: {length}\r\n\r\n")?;
         parts.iter().for_each(|part| response.extend_from_slice(part));
         stream.write_all(&response).await?;
+    }
+    Ok(())
+}
+
+/// As a command that an enforcer starts. A result has as many bytes as the call's `bytes` says.
+pub(crate) fn serve_stdio() -> Result<()> {
+    let (mut answers, mut size) = (Answers::new(0, Duration::ZERO, 1), 0);
+    for line in std::io::stdin().lock().lines() {
+        let line = line?;
+        let wanted = serde_json::from_str::<Value>(&line)?
+            .pointer("/params/arguments/bytes")
+            .and_then(Value::as_u64)
+            .unwrap_or(size);
+        if std::mem::replace(&mut size, wanted) != wanted {
+            answers = Answers::new(size as usize, Duration::ZERO, 1);
+        }
+        answers
+            .rpc(line.as_bytes())
+            .map(|parts| std::io::stdout().write_all(&[&parts.concat(), b"\n".as_slice()].concat()))
+            .transpose()?;
     }
     Ok(())
 }

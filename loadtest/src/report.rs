@@ -1,124 +1,124 @@
-use std::{collections::BTreeMap, time::Duration};
+//! What a scenario has found.
+
+use std::time::Duration;
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
-use serde::Serialize;
+use comfy_table::presets;
+use hdrhistogram::Histogram;
+use serde_json::{Value, json};
 
-use crate::{driver::Load, usage};
+use crate::driver::Load;
 
-/// One measurement.
-#[derive(Serialize)]
-pub(crate) struct Sample {
-    calls_per_second: f64,
-    p50_us: f64,
-    p99_us: f64,
-    /// Of the target's own process.
-    cpu_us_per_call: Option<f64>,
-    resident_mb: Option<f64>,
-    /// Of each process behind it.
-    backing_cpu_us_per_call: BTreeMap<&'static str, f64>,
+pub(crate) struct Report {
+    pub(crate) title: &'static str,
+    pub(crate) columns: Vec<&'static str>,
+    pub(crate) rows: Vec<Vec<Value>>,
+    pub(crate) plots: Vec<Plot>,
 }
 
-#[derive(Serialize)]
-pub(crate) struct Row {
-    target: &'static str,
-    connections: u16,
-    times_nginx: Option<f64>,
-    #[serde(flatten)]
-    median: Sample,
+pub(crate) struct Plot {
+    pub(crate) title: String,
+    pub(crate) kind: Kind,
+    pub(crate) series: Vec<(String, Vec<(f64, f64)>)>,
 }
 
-impl Sample {
-    pub(crate) fn new(load: &Load, processes: &[(&'static str, u32)], cpu_before: &[f64]) -> Result<Self> {
-        let (calls, cpu_after) = (load.latencies.len() as f64, usage::cpu_of_each(processes)?);
-        let mut cpu = processes
-            .iter()
-            .zip(cpu_after.iter().zip(cpu_before))
-            .map(|(&(name, _), (after, before))| (name, (after - before) / calls));
-        Ok(Self {
-            calls_per_second: calls / load.elapsed.as_secs_f64(),
-            p50_us: load.latencies.value_at_quantile(0.5) as f64,
-            p99_us: load.latencies.value_at_quantile(0.99) as f64,
-            cpu_us_per_call: cpu.next().map(|(_, cpu)| cpu),
-            resident_mb: processes.first().and_then(|&(_, id)| usage::resident_megabytes(id)),
-            backing_cpu_us_per_call: cpu.collect(),
-        })
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
+    /// Microseconds, over the number of nines in the percentile.
+    Latency,
+    /// Calls a second, over seconds.
+    Throughput,
+}
+
+impl Report {
+    pub(crate) fn new(title: &'static str, columns: &[&'static str]) -> Self {
+        Self { title, columns: columns.into(), rows: Vec::new(), plots: Vec::new() }
+    }
+
+    /// For [`Self::figure`].
+    pub(crate) fn of_figures(title: &'static str) -> Self {
+        Self::new(title, &["Measure", "Figure"])
+    }
+
+    /// `row` is an array.
+    pub(crate) fn add(&mut self, row: Value) {
+        self.rows.push(row.as_array().cloned().unwrap_or_default());
+    }
+
+    pub(crate) fn figure(&mut self, what: &str, figure: f64) {
+        eprintln!("{what}: {figure:.1}");
+        self.add(json!([what, figure]));
+    }
+
+    pub(crate) fn text(&self) -> String {
+        let mut table = comfy_table::Table::new();
+        table.load_preset(presets::ASCII_MARKDOWN).set_header(&self.columns);
+        table.add_rows(self.rows.iter().map(|row| Vec::from_iter(row.iter().map(cell)))).to_string()
+    }
+
+    pub(crate) fn json(&self) -> Value {
+        self.rows.iter().map(|row| Value::from_iter(self.columns.iter().copied().zip(row.iter().cloned()))).collect()
     }
 }
 
-impl Row {
-    pub(crate) fn median(target: &'static str, connections: u16, samples: &[Sample]) -> Self {
-        let median = |field: &dyn Fn(&Sample) -> Option<f64>| {
-            let mut values: Vec<_> = samples.iter().filter_map(field).collect();
-            values.sort_by(f64::total_cmp);
-            values.get(values.len() / 2).copied()
+impl Plot {
+    pub(crate) fn latency(title: &str, series: impl IntoIterator<Item = (String, Histogram<u64>)>) -> Self {
+        let points = |times: &Histogram<u64>| {
+            let nines =
+                (1..=80).map(|step| f64::from(step) / 20.0).filter(|&nines| 10f64.powf(nines) <= times.len() as f64);
+            nines.map(|nines| (nines, times.value_at_quantile(1.0 - 10f64.powf(-nines)).max(1) as f64)).collect()
         };
-        let backing = samples.iter().take(1).flat_map(|sample| sample.backing_cpu_us_per_call.keys());
-        let backing = backing
-            .filter_map(|&name| Some((name, median(&|sample| sample.backing_cpu_us_per_call.get(name).copied())?)));
-        let median = Sample {
-            calls_per_second: median(&|sample| Some(sample.calls_per_second)).unwrap_or_default(),
-            p50_us: median(&|sample| Some(sample.p50_us)).unwrap_or_default(),
-            p99_us: median(&|sample| Some(sample.p99_us)).unwrap_or_default(),
-            cpu_us_per_call: median(&|sample| sample.cpu_us_per_call),
-            resident_mb: median(&|sample| sample.resident_mb),
-            backing_cpu_us_per_call: backing.collect(),
+        Self {
+            title: title.into(),
+            kind: Kind::Latency,
+            series: series.into_iter().map(|(name, times)| (name, points(&times))).collect(),
+        }
+    }
+
+    /// A line for each way in which calls ended.
+    pub(crate) fn throughput(title: &str, load: &Load) -> Self {
+        const STEPS: usize = 50;
+        let step = load.elapsed.as_secs_f64() / STEPS as f64;
+        let line = |code: &str| {
+            let mut counts = [0.0; STEPS];
+            for call in load.with(code) {
+                counts
+                    .get_mut(((call.ended - load.began).as_secs_f64() / step) as usize)
+                    .into_iter()
+                    .for_each(|count| *count += 1.0);
+            }
+            Vec::from_iter(counts.into_iter().enumerate().map(|(at, count)| ((at as f64 + 0.5) * step, count / step)))
         };
-        Self { target, connections, times_nginx: None, median }
+        Self {
+            title: title.into(),
+            kind: Kind::Throughput,
+            series: load.codes().into_keys().map(|code| (code.into(), line(code))).collect(),
+        }
     }
 }
 
-pub(crate) fn print(mut rows: Vec<Row>, json: bool) -> Result<()> {
-    for same_run in rows.chunk_by_mut(|a, b| a.connections == b.connections) {
-        let nginx = same_run.iter().find(|row| row.target == "nginx").and_then(|row| row.median.cpu_us_per_call);
-        same_run
-            .iter_mut()
-            .for_each(|row| row.times_nginx = row.median.cpu_us_per_call.zip(nginx).map(|(own, nginx)| own / nginx));
+pub(crate) fn cell(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Number(number) if let Some(figure) = number.as_f64().filter(|_| number.is_f64()) => {
+            format!("{figure:.*}", [100.0, 10.0].iter().filter(|&&bound| figure.abs() < bound).count())
+        }
+        Value::Null => String::new(),
+        other => other.to_string(),
     }
-    if json {
-        println!("{}", serde_json::to_string(&rows)?);
-        return Ok(());
-    }
-    let mut table = Table::new();
-    let header = [
-        "Target",
-        "Connections",
-        "Calls/s",
-        "p50 µs",
-        "p99 µs",
-        "CPU µs/call",
-        "× nginx",
-        "RSS MB",
-        "CPU µs/call behind it",
-    ];
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(header);
-    for Row { target, connections, times_nginx, median } in rows {
-        let figure =
-            |value: Option<f64>, decimals| value.map_or_else(String::new, |value| format!("{value:.decimals$}"));
-        let backing: Vec<_> =
-            median.backing_cpu_us_per_call.iter().map(|(name, cpu)| format!("{name} {cpu:.1}")).collect();
-        let whole = [median.calls_per_second, median.p50_us, median.p99_us].map(|value| figure(Some(value), 0));
-        let used = [
-            figure(median.cpu_us_per_call, 1),
-            figure(times_nginx, 2),
-            figure(median.resident_mb, 0),
-            backing.join(", "),
-        ];
-        table.add_row([target.into(), connections.to_string()].into_iter().chain(whole).chain(used));
-    }
-    println!("{table}");
-    Ok(())
 }
 
-pub(crate) fn print_figures(rows: &[(String, f64)], json: bool) -> Result<()> {
-    let mut table = Table::new();
-    table.load_preset(presets::ASCII_MARKDOWN).set_header(["Measure", "Figure"]);
-    table.add_rows(rows.iter().map(|(what, figure)| [what.clone(), format!("{figure:.0}")]));
-    println!(
-        "{}",
-        if json { serde_json::Value::from_iter(rows.iter().cloned()).to_string() } else { table.to_string() }
-    );
-    Ok(())
+/// In microseconds.
+pub(crate) fn histogram(times: impl IntoIterator<Item = Duration>) -> Result<Histogram<u64>> {
+    let mut histogram = Histogram::new(3)?;
+    times.into_iter().try_for_each(|time| histogram.record(time.as_micros() as u64))?;
+    Ok(histogram)
+}
+
+pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied()
 }
 
 /// By nearest rank. Zero if there are no times.

@@ -16,7 +16,7 @@ use tokio::{
 
 use crate::{
     http,
-    report::{self, percentile},
+    report::{Report, percentile},
     usage, workload,
 };
 
@@ -37,7 +37,7 @@ pub(crate) struct Args {
     requests: usize,
 }
 
-pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()> {
+pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     let listener = TcpListener::bind(("127.0.0.1", 0)).await?;
     let provider = listener.local_addr()?.port();
     tokio::spawn(async move {
@@ -84,7 +84,9 @@ pub(crate) async fn measure(args: Args, binary: &Path, json: bool) -> Result<()>
             usage::peak_megabytes(id).unwrap_or_default(),
         ));
     }
-    report::print_figures(&figures, json)
+    let mut report = Report::of_figures("Model streams");
+    figures.iter().for_each(|(what, figure)| report.figure(what, *figure));
+    Ok(report)
 }
 
 async fn connect(port: u16) -> Result<TcpStream> {

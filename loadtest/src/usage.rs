@@ -3,7 +3,10 @@
 use std::{ffi::OsString, fs, process::Command};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{SysconfVar, sysconf};
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::{SysconfVar, sysconf},
+};
 
 /// The last core is kept for the process that is measured.
 pub(crate) struct Cores(Option<u32>);
@@ -44,7 +47,7 @@ impl Cores {
 }
 
 /// User and system time in microseconds, with that of each one's children.
-pub(crate) fn cpu_of_each(processes: &[(&str, u32)]) -> Result<Vec<f64>> {
+pub(crate) fn cpu_of_each(processes: &[(impl Sized, u32)]) -> Result<Vec<f64>> {
     let per_second = sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")? as f64;
     let stats = fs::read_dir("/proc")?.flatten().filter_map(|entry| {
         let stat = fs::read_to_string(entry.path().join("stat")).ok()?;
@@ -64,6 +67,11 @@ pub(crate) fn resident_megabytes(process: u32) -> Option<f64> {
     megabytes(process, "VmRSS:")
 }
 
+/// Without the pages of files, such as its own code.
+pub(crate) fn own_megabytes(process: u32) -> Option<f64> {
+    megabytes(process, "RssAnon:")
+}
+
 fn status(process: u32, field: &str) -> Option<String> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     status.lines().find_map(|line| line.strip_prefix(field)).map(|value| value.trim().into())
@@ -76,4 +84,9 @@ pub(crate) fn peak_megabytes(process: u32) -> Option<f64> {
 
 fn megabytes(process: u32, field: &str) -> Option<f64> {
     Some(status(process, field)?.strip_suffix(" kB")?.parse::<f64>().ok()? / 1024.0)
+}
+
+pub(crate) fn allow_many_sockets() -> Result<()> {
+    let most = getrlimit(Resource::RLIMIT_NOFILE)?.1;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }

@@ -1,46 +1,68 @@
-//! The policy, and the calls that are made under it: a write by many users, never the same twice.
+//! The policy, and the calls that are made under it. A user names an order, and their agent then writes to it twenty
+//! times, never twice the same. Each result is untrusted, so every write but the first needs the user's word for it.
 
 use std::{
     fmt::Write as _,
-    io::Write as _,
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use anyhow::Result;
+use memchr::memmem;
 use serde_json::{Value, json};
-use testbed::Pawlgate;
 
-pub(crate) const VERSION: &str = "2026-07-28";
-pub(crate) const TOOL: &str = "order.update";
-const USERS: u64 = 200;
-const TENANTS: u64 = 10;
-/// A conversation ends after about this many calls.
-const CONVERSATION_CALLS: u64 = 20;
+pub(crate) const NAME: &str = "loadtest";
+pub(crate) const TOOL: &str = "loadtest.update";
+pub(crate) const USERS: u64 = 200;
+pub(crate) const TENANTS: u64 = 10;
+/// What stands before a call's number, in any kind of request.
+const MARK: &str = "case-";
 
-/// Four of the rules touch the tool that is called. The limits are charged at every call, and too high to refuse one.
-pub(crate) fn policy(upstream_port: u16, rules: u32) -> String {
-    let mut tools = String::new();
-    let mut others = String::new();
-    for rule in 4..rules {
-        let (tool, verb) = (rule / 2, if rule % 2 == 0 { "allow" } else { "deny" });
-        if rule % 2 == 0 {
-            writeln!(tools, "  tool{tool}: {{upstream: shop, effect: write}}").ok();
+/// Charged at every call, and too high to refuse one.
+pub(crate) const LIMITS: &str = "  client-rate: {per: [client], rate: 1000000/s}
+  user-calls: {per: [user], calls: 1000000, window: 1m}
+  tenant-total: {tools: [loadtest.update], per: [tenant], sum: args.amount, max: 9000000000, window: 24h}
+";
+
+/// What differs between the policies of the scenarios.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape<'a> {
+    /// Four of them touch the tool that is called. Each of the others has a tool of its own.
+    pub(crate) rules: u32,
+    pub(crate) more_rules: &'a str,
+    pub(crate) limits: &'a str,
+    /// More sections.
+    pub(crate) rest: &'a str,
+}
+
+pub(crate) const USUAL: Shape = Shape { rules: 100, more_rules: "", limits: LIMITS, rest: "" };
+
+impl Shape<'_> {
+    /// `mock` is its URL.
+    pub(crate) fn policy(self, mock: &str) -> String {
+        let (Self { rules, more_rules, limits, rest }, mut tools, mut others) = (self, String::new(), String::new());
+        for rule in 4..rules {
+            let verb = if rule % 2 == 0 { "allow" } else { "deny" };
+            writeln!(tools, "  tool{rule}: {{upstream: shop, effect: write}}").ok();
+            writeln!(
+                others,
+                "  - {verb}: {{tools: [tool{rule}], roles: [role{}], when: 'args.amount > {rule}'}}",
+                rule % 7
+            )
+            .ok();
         }
-        writeln!(
-            others,
-            "  - {verb}: {{tools: [tool{tool}], roles: [role{}], when: 'args.amount > {rule}'}}",
-            rule % 7
-        )
-        .ok();
-    }
-    format!(
-        r#"upstreams:
-  shop: {{mcp: "http://127.0.0.1:{upstream_port}/mcp"}}
+        format!(
+            r#"name: {NAME}
+upstreams:
+  shop: {{mcp: "{mock}/mcp"}}
+  provider: {{openai: "{mock}/v1"}}
+  agent: {{http: "{mock}"}}
+models:
+  large: {{upstream: provider}}
+routes:
+  - {{path: /agent, upstream: agent, max_body: 4MiB}}
 tools:
   {TOOL}:
     upstream: shop
     effect: write
-    returns: trusted
     targets: [order_id]
     action: order:update
     resource: order/{{args.region}}/{{caller.tenant}}/{{args.order_id}}
@@ -52,25 +74,28 @@ tools:
   - deny: {{tools: [{TOOL}], when: 'args.amount > 1000 && !("lead" in caller.roles)'}}
   - deny: {{tools: [{TOOL}], when: 'args.currency != "EUR"'}}
   - deny: {{effects: [write, irreversible], when: caller.delegation_depth > 0}}
-{others}limits:
-  client-rate: {{per: [client], rate: 1000000/s}}
-  user-calls: {{per: [user], calls: 1000000, window: 1m}}
-  tenant-total: {{tools: [{TOOL}], per: [tenant], sum: args.amount, max: 9000000000, window: 24h}}
-conversation:
-  max_calls: 1000
-  max_refusals: 10
-"#
-    )
+{others}{more_rules}limits:
+{limits}  model-calls: {{models: [large], per: [user], calls: 1000000, window: 1m}}
+  requests: {{routes: [/agent], per: [user], calls: 1000000, window: 1m}}
+budgets:
+  each-user: {{per: [user], tokens: 1e12, period: day}}
+  fleet: {{tokens: 1e14, window: 24h}}
+conversation: {{max_calls: 1000, max_refusals: 30}}
+provenance: refuse
+content: {{redact: [secrets, card_number, email], max_result_tokens: 1000000}}
+{rest}"#
+        )
+    }
 }
 
-pub(crate) fn definition() -> Value {
+pub(crate) fn definition(name: String) -> Value {
     let text = json!({"type": "string"});
     let item = json!({"type": "object", "properties": {"sku": text, "quantity": {"type": "integer"}}, "required": ["sku", "quantity"]});
     let properties = json!({
         "order_id": text, "region": {"enum": ["eu", "us"]}, "amount": {"type": "number"}, "currency": text, "reason": text,
-        "items": {"type": "array", "items": item}, "note": text,
+        "items": {"type": "array", "items": item}, "note": text, "bytes": {"type": "integer"},
     });
-    json!({"name": TOOL, "inputSchema": {"type": "object", "properties": properties, "required": ["order_id", "region", "amount"]}})
+    json!({"name": name, "description": prose(200), "inputSchema": {"type": "object", "properties": properties}})
 }
 
 pub(crate) fn prose(bytes: usize) -> String {
@@ -81,57 +106,49 @@ pub(crate) fn prose(bytes: usize) -> String {
         .collect()
 }
 
-pub(crate) struct Workload {
-    tokens: Vec<String>,
-    note: String,
-    sent: AtomicU64,
-}
+/// Numbers calls and conversations, and is unlike any earlier run's.
+pub(crate) struct Numbers(AtomicU64, AtomicU64);
 
-impl Workload {
-    pub(crate) fn new(pawlgate: &Pawlgate, request_bytes: usize) -> Result<Self> {
-        let token = |user: u64| {
-            let (name, tenant) = (format!("--user=user{user}"), format!("--tenant=tenant{}", user % TENANTS));
-            pawlgate.run(&[
-                "token",
-                &name,
-                &tenant,
-                "--agent=support-bot",
-                "--role=support",
-                "--claim=region=eu",
-                "--ttl=24h",
-            ])
-        };
-        let note = prose(request_bytes.saturating_sub(body(100_000, "").len()));
-        Ok(Self { tokens: (0..USERS).map(token).collect::<Result<_>>()?, note, sent: AtomicU64::new(0) })
+impl Numbers {
+    pub(crate) fn new() -> Self {
+        let first = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64 % 1_000_000_000_000;
+        Self(first.into(), first.into())
     }
 
-    pub(crate) fn next_request(&self, request: &mut Vec<u8>) -> Result<()> {
-        let number = self.sent.fetch_add(1, Ordering::Relaxed);
-        let (token, body) =
-            (self.tokens.get((number % USERS) as usize).map_or("", String::as_str), body(number, &self.note));
-        request.clear();
-        Ok(write!(
-            request,
-            "POST /mcp HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {token}\r\ncontent-type: application/json\r\n\
-             accept: application/json, text/event-stream\r\nmcp-protocol-version: {VERSION}\r\nmcp-method: tools/call\r\n\
-             mcp-name: {TOOL}\r\nx-conversation-id: c{}\r\ncontent-length: {}\r\n\r\n{body}",
-            number / (USERS * CONVERSATION_CALLS),
-            body.len()
-        )?)
+    pub(crate) fn call(&self) -> u64 {
+        self.0.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub(crate) fn conversation(&self) -> u64 {
+        self.1.fetch_add(1, Ordering::Relaxed)
     }
 }
 
-fn body(number: u64, note: &str) -> String {
-    format!(
-        r#"{{"jsonrpc":"2.0","id":{number},"method":"tools/call","params":{{"name":"{TOOL}","arguments":{},"_meta":{{"io.modelcontextprotocol/protocolVersion":"{VERSION}","io.modelcontextprotocol/clientCapabilities":{{}},"io.modelcontextprotocol/clientInfo":{{"name":"loadtest","version":"1"}}}}}}}}"#,
-        arguments(number, note)
-    )
+pub(crate) fn message(order: u64) -> String {
+    format!("Please put right my order A{order} which came late.")
 }
 
-pub(crate) fn arguments(number: u64, note: &str) -> String {
+/// From 0.5 to 199.5.
+pub(crate) fn amount(number: u64) -> f64 {
+    (number % 200) as f64 + 0.5
+}
+
+pub(crate) fn arguments(number: u64, order: u64, note: &str) -> String {
     format!(
-        r#"{{"order_id":"A{number}","region":"eu","amount":{}.5,"currency":"EUR","reason":"damaged","items":[{{"sku":"lamp-{}","quantity":2}},{{"sku":"bulb-9","quantity":4}}],"note":"{note}"}}"#,
-        number % 200,
+        r#"{{"order_id":"A{order}","region":"eu","amount":{},"currency":"EUR","reason":"{MARK}{number}","items":[{{"sku":"lamp-{}","quantity":2}},{{"sku":"bulb-9","quantity":4}}],"note":"{note}"}}"#,
+        amount(number),
         number % 97
     )
+}
+
+pub(crate) fn chat(number: u64, order: u64, note: &str) -> String {
+    format!(
+        r#"{{"model":"large","max_completion_tokens":500,"messages":[{{"role":"user","content":"{}"}},{{"role":"assistant","content":"{MARK}{number} {note}"}}]}}"#,
+        message(order)
+    )
+}
+
+pub(crate) fn number_in(request: &[u8]) -> Option<u64> {
+    let rest = request.get(memmem::find(request, MARK.as_bytes())? + MARK.len()..)?;
+    str::from_utf8(rest.split(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
 }

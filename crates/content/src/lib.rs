@@ -26,6 +26,11 @@ pub fn head(text: &str, bytes: usize) -> &str {
     text.get(..text.floor_char_boundary(bytes)).unwrap_or_default()
 }
 
+/// As [`String::from_utf8_lossy`], which takes ten times as long over valid text.
+pub fn lossy(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into)
+}
+
 /// The part of `text` in `range`, as far as it has one, widened to whole characters.
 fn part(text: &str, range: Range<usize>) -> &str {
     text.get(text.floor_char_boundary(range.start)..text.ceil_char_boundary(range.end)).unwrap_or_default()

@@ -177,6 +177,13 @@ impl Redactor {
         !self.fields.is_empty()
     }
 
+    /// No detector finds anything in a short name or a small number.
+    pub(crate) fn rules_out(&self, text: &str) -> bool {
+        let is_plain =
+            |byte: u8| byte.is_ascii_alphabetic() || byte == b'_' || byte.is_ascii_digit() && text.len() < 10;
+        self.patterns.is_empty() && self.named.is_empty() && text.len() < 20 && text.bytes().all(is_plain)
+    }
+
     pub(crate) fn spans(&self, sketch: &Sketch) -> Vec<(Range<usize>, &str)> {
         let mut spans = Vec::new();
         self.detectors.iter().for_each(|detector| detector.find(sketch, &mut spans));

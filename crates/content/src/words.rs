@@ -47,9 +47,12 @@ pub fn spell(value: &str) -> bool {
 
 /// The links in `text`: whatever has a scheme, or begins with `www.`.
 pub fn links(text: &str) -> impl Iterator<Item = &str> {
-    let text = Some(text).filter(|text| {
-        text.contains("://") || text.as_bytes().windows(4).any(|four| four.eq_ignore_ascii_case(b"www."))
-    });
+    let bytes = text.as_bytes();
+    let begins_link = |at| match bytes.split_at(at) {
+        (_, [b':', rest @ ..]) => rest.starts_with(b"//"),
+        (before, _) => before.last_chunk::<3>().is_some_and(|three| three.eq_ignore_ascii_case(b"www")),
+    };
+    let text = memchr::memchr2_iter(b':', b'.', bytes).any(begins_link).then_some(text);
     let ends = |char: char| {
         char.is_whitespace() || matches!(char, '"' | '<' | '>' | '`' | '，' | '；' | '“' | '”' | '（' | '）' | '、')
     };

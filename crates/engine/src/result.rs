@@ -45,7 +45,7 @@ impl Ticket {
             "error" => Form::Error,
             _ => Form::Raw,
         };
-        let (payload, mut findings) = (String::from_utf8_lossy(&result.payload), Findings::default());
+        let (payload, mut findings) = (content::lossy(&result.payload), Findings::default());
         let fits = definition
             .filter(|definition| definition.promises_output(settings))
             .map(|definition| |json: &str| definition.fits_output(json));
@@ -132,7 +132,7 @@ impl Ticket {
                     .clean(&format!("Summary: {summary}"), Form::Raw, &mut Findings::default())
                     .unwrap_or(summary);
                 let keeps_structure = definition.is_some_and(|definition| definition.promises_output(settings));
-                let within = (cut.form != "raw").then(|| String::from_utf8_lossy(&cut.payload));
+                let within = (cut.form != "raw").then(|| content::lossy(&cut.payload));
                 cut.payload =
                     content::summary::result(&summary, (head, &text), within.as_deref(), keeps_structure).into();
                 outcome.cleaning.push("summarised".into());

@@ -107,7 +107,7 @@ impl Gateway {
         let (ticket, arguments, live) = match self.begin(live, call).await? {
             (Begun::Permitted(ticket, arguments), live) => (ticket, arguments, live),
             (Begun::Repeat(kept), _) => {
-                let result = String::from_utf8_lossy(&kept.payload);
+                let result = content::lossy(&kept.payload);
                 return Ok(decision(
                     "deny",
                     &format!("This call has run already; do not repeat it. Its result was: {result}"),
@@ -132,11 +132,9 @@ impl Gateway {
         let payload = text.as_deref().unwrap_or(response);
         let result = KeptResult { payload: payload.to_owned().into(), is_error, form: "raw".into() };
         let cleaned = match self.engine.hear_hook(revision, call).await {
-            Some(ticket) => self
-                .engine
-                .finish(revision, ticket, result)
-                .await
-                .map(|cleaned| String::from_utf8_lossy(&cleaned).into()),
+            Some(ticket) => {
+                self.engine.finish(revision, ticket, result).await.map(|cleaned| content::lossy(&cleaned).into())
+            }
             None => Ok(revision
                 .clean_history(revision.policy.tool(call.tool), call.tool, payload)
                 .unwrap_or(payload.into())),

@@ -4,9 +4,10 @@ mod shorten;
 pub mod summary;
 mod text;
 
-use std::borrow::Cow;
+use std::{borrow::Cow, sync::LazyLock};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use memchr::memmem::Finder;
 
 use crate::{
     Masker, Redactor, Screen,
@@ -69,7 +70,8 @@ pub struct Findings {
 pub fn own_mask_in(text: &str) -> Option<&'static str> {
     let verb =
         |at: usize| MASK_VERBS.into_iter().find(|verb| text.as_bytes().split_at(at).0.ends_with(verb.as_bytes()));
-    text.match_indices(SIGNATURE).find_map(|(at, _)| verb(at)?.strip_prefix('['))
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(SIGNATURE));
+    FINDER.find_iter(text.as_bytes()).find_map(|at| verb(at)?.strip_prefix('['))
 }
 
 impl Cleaner<'_> {

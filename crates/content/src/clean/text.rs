@@ -32,10 +32,15 @@ impl Cleaner<'_> {
 
     /// A text that is JSON stays JSON. `None` if nothing has changed.
     pub(super) fn text(&self, text: &str, findings: &mut Findings) -> Option<String> {
+        if self.redactor.is_none_or(|it| it.rules_out(text)) && self.screen.is_none_or(|it| it.rules_out(text)) {
+            return None;
+        }
         let sketch = Sketch::of(text);
         let spans = self.redactor.map(|redactor| redactor.spans(&sketch)).unwrap_or_default();
         let passages = self.screen.map(|screen| screen.passages(&sketch)).unwrap_or_default();
-        let may_hide_more = self.redactor.is_some_and(|redactor| redactor.reads_keys() || text.contains('\\'));
+        let may_hide_more = self
+            .redactor
+            .is_some_and(|redactor| redactor.reads_keys() || memchr::memchr(b'\\', text.as_bytes()).is_some());
         if (may_hide_more || !spans.is_empty() || !passages.is_empty()) && json::is_structure(text) {
             return json::walk(text, |scalar| self.scalar(&scalar, 0, findings));
         }

@@ -7,6 +7,8 @@ use serde::{
 use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
+use super::walk::{string_length, value_length};
+
 type Members<'a> = Vec<(Cow<'a, str>, Cow<'a, str>)>;
 
 /// One level of a JSON object, whose values stay text. Members that are not edited keep their order
@@ -22,6 +24,28 @@ impl<'a> Object<'a> {
         let mut deserializer = serde_json::Deserializer::from_str(json);
         let members = deserializer.deserialize_map(MembersVisitor)?;
         deserializer.end()?;
+        Self::of(members, json)
+    }
+
+    /// [`Self::parse`] for a text that is known to be valid JSON, such as a member of another object. It reads strings
+    /// several times as fast.
+    pub fn split(json: &'a str) -> serde_json::Result<Self> {
+        let members = || {
+            let (mut rest, mut members) =
+                (json.trim_ascii_start().strip_prefix('{')?.trim_ascii_start(), Members::with_capacity(8));
+            while rest.starts_with('"') {
+                let (key, after) = rest.split_at_checked(string_length(rest.as_bytes()))?;
+                let after = after.trim_ascii_start().strip_prefix(':')?;
+                let (value, after) = after.split_at_checked(value_length(after.as_bytes()))?;
+                members.push((super::string(key)?, value.trim_ascii().into()));
+                rest = after.strip_prefix(',').unwrap_or(after).trim_ascii_start();
+            }
+            Some(members)
+        };
+        members().map_or_else(|| Self::parse(json), |members| Self::of(members, json))
+    }
+
+    fn of(members: Members<'a>, json: &'a str) -> serde_json::Result<Self> {
         let object = Self { members, original: Some(json) };
         match object.first_repeat(Cow::Borrowed) {
             Some(key) => Err(Error::custom(super::strict::duplicate(key))),
@@ -144,7 +168,7 @@ impl<'de> Visitor<'de> for MembersVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let mut members = Members::new();
+        let mut members = Members::with_capacity(8);
         while let Some((Key(key), value)) = map.next_entry::<Key, &RawValue>()? {
             members.push((key, value.get().into()));
         }
@@ -164,6 +188,23 @@ mod tests {
         assert_eq!(object.text(), json);
         object.set("n", "2");
         assert_eq!(object.text(), r#"{"big":123456789012345678901234567890.10,"q\"":"\u00e9","n":2}"#);
+    }
+
+    #[test]
+    fn valid_json_splits_as_it_parses() {
+        let members = |object: serde_json::Result<Object>| {
+            object.map(|it| format!("{:?}", it.members)).map_err(|error| error.to_string())
+        };
+        for json in [
+            r#" { "a" : [1, {"b": "]}\\"}] , "c\"": "x\\\",}" ,"d":-1.5e3 , "e":{}, "é":null} "#,
+            "{}",
+            "[1]",
+            "5",
+            r#"{"a":1,"\u0061":2}"#,
+            r#"{"\ud800":1}"#,
+        ] {
+            assert_eq!(members(Object::split(json)), members(Object::parse(json)), "{json}");
+        }
     }
 
     #[test]

@@ -64,7 +64,23 @@ pub fn walk<'a>(json: &'a str, mut edit: impl FnMut(Scalar<'a, '_>) -> Option<St
     (done > 0).then(|| edited + json.get(done..).unwrap_or_default())
 }
 
-fn string_length(bytes: &[u8]) -> usize {
+/// Of the valid JSON value that `bytes` begin with, if a comma or a bracket ends it.
+pub(super) fn value_length(bytes: &[u8]) -> usize {
+    let (mut at, mut depth) = (0, 0usize);
+    while let Some(byte) = bytes.get(at) {
+        match byte {
+            b'"' => at += string_length(bytes.split_at(at).1) - 1,
+            b',' | b'}' | b']' if depth == 0 => break,
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth -= 1,
+            _ => {}
+        }
+        at += 1;
+    }
+    at
+}
+
+pub(super) fn string_length(bytes: &[u8]) -> usize {
     let is_escaped = |at: usize| bytes.split_at(at).0.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
     memchr::memchr_iter(b'"', bytes).skip(1).find(|&at| !is_escaped(at)).map_or(bytes.len(), |end| end + 1)
 }

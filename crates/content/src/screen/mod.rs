@@ -6,6 +6,7 @@ mod phrases;
 
 use std::{ops::Range, sync::LazyLock};
 
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use base64::{Engine, engine::general_purpose::STANDARD_NO_PAD};
 pub(crate) use book::Anchors;
 use book::Book;
@@ -55,7 +56,27 @@ impl Screen {
 
     /// The name of a pattern that `text` matches, and the passage around it.
     pub fn first<'t>(&self, text: &'t str) -> Option<(&str, &'t str)> {
-        self.passages(&Sketch::of(text)).into_iter().next().map(|(span, name)| (name, part(text, span)))
+        self.passages(&(!self.rules_out(text)).then(|| Sketch::of(text))?)
+            .into_iter()
+            .next()
+            .map(|(span, name)| (name, part(text, span)))
+    }
+
+    /// Most texts of a call are keys and short values, and one pass shows that no phrase can begin in them.
+    pub(crate) fn rules_out(&self, text: &str) -> bool {
+        static ANCHORS: LazyLock<Option<AhoCorasick>> = LazyLock::new(|| {
+            let anchors = phrases::ENGLISH.iter().chain(phrases::TEMPLATE).flat_map(|phrase| phrase.anchors);
+            AhoCorasick::builder()
+                .ascii_case_insensitive(true)
+                .kind(Some(AhoCorasickKind::DFA))
+                .prefilter(false)
+                .build(anchors)
+                .ok()
+        });
+        text.len() < SHORTEST_BASE64
+            && self.own.is_empty()
+            && text.bytes().all(|byte| byte.is_ascii() && byte != b'\\')
+            && ANCHORS.as_ref().is_some_and(|anchors| !anchors.is_match(text))
     }
 
     /// Each from the start of a sentence that matches to where its instructions seem to end.

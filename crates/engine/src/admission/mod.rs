@@ -117,7 +117,7 @@ impl<'a> Admission<'a> {
             write: turn.unless,
             reservation: None,
         };
-        let (mut ops, mut limits, mut slots) = (Vec::with_capacity(4), Vec::new(), Vec::new());
+        let (mut ops, mut limits, mut slots) = (Vec::with_capacity(5), Vec::with_capacity(4), Vec::new());
         ops.extend(claiming);
         ops.push((case.conversation.key, Op::Turn(turn)));
         let vars = case.vars(tool);

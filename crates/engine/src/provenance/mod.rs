@@ -114,9 +114,8 @@ impl<'a> Suspects<'a> {
         }
         let mut doubt = Doubt::default();
         self.flaw.into_iter().for_each(|flaw| doubt.add(flaw.into(), format!("The call is in doubt: {flaw}")));
-        let targets =
-            self.tool.targets.iter().map(|target| (target.name.as_str(), format!("args.{}", target.argument())));
-        for (what, path) in targets.chain([(LINKS, "args".into())]) {
+        let targets = self.tool.targets.iter().map(|target| (target.name.as_str(), Some(target.argument())));
+        for (what, argument) in targets.chain([(LINKS, None)]) {
             let own = || self.values.iter().enumerate().filter(|(_, (name, _))| *name == what);
             let open = Vec::from_iter(
                 own()
@@ -125,7 +124,8 @@ impl<'a> Suspects<'a> {
             );
             let (name, count) =
                 (if self.needs_user(what) { format!("{what} by user") } else { what.into() }, own().count() as i32);
-            let is_hidden = case.lacks(&path);
+            let is_hidden = case.given.is_some()
+                && case.lacks(&argument.map_or("args".into(), |argument| format!("args.{argument}")));
             let is_vouched = if is_hidden
                 || !open.is_empty() && past.has(if self.needs_user(what) { UNHEARD } else { UNHEARD | UNREAD })
             {
@@ -145,6 +145,9 @@ impl<'a> Suspects<'a> {
                 open.is_empty()
             };
             answers.insert(name, if is_vouched { count } else { -count });
+            if is_vouched {
+                continue;
+            }
             let (subject, source) = (
                 if what == LINKS { "a link in it".into() } else { format!("its `{what}`") },
                 if self.needs_user(what) {
@@ -153,7 +156,7 @@ impl<'a> Suspects<'a> {
                     "came from neither the user nor a trusted source"
                 },
             );
-            for value in open.into_iter().map(String::as_str).chain(is_hidden.then_some("")).filter(|_| !is_vouched) {
+            for value in open.into_iter().map(String::as_str).chain(is_hidden.then_some("")) {
                 let value = case.masker().excerpt(value, 200).0.into_owned();
                 doubt.add(
                     format!("{subject} {source}"),

@@ -38,7 +38,7 @@ pub(super) async fn answer(
         return refused(id, &refusal, &request);
     }
     let conversation = conversation(headers, &request);
-    let in_header = headers.get(wire::IDEMPOTENCY_KEY).map(|key| String::from_utf8_lossy(key.as_bytes()));
+    let in_header = headers.get(wire::IDEMPOTENCY_KEY).map(|key| content::lossy(key.as_bytes()));
     let in_meta =
         request.meta.borrow(META_KEY).filter(|&key| key != "null").map(|key| json::string(key).unwrap_or(key.into()));
     let (key, reason) =
@@ -189,7 +189,7 @@ fn refused(id: &str, refusal: &Refusal, request: &Request) -> Result<Answer, Err
 /// Pawlgate's own ways to name a conversation, then those of clients that have one.
 pub(super) fn conversation<'a>(headers: &'a HeaderMap, request: &Request<'a>) -> Option<Cow<'a, str>> {
     let named = |id: &Cow<str>| !id.is_empty();
-    let header = |name: &str| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes())).filter(named);
+    let header = |name: &str| headers.get(name).map(|value| content::lossy(value.as_bytes())).filter(named);
     let meta = |key: &str| request.meta.string(key).filter(named);
     let baggage = || {
         let entries = meta("baggage")?;

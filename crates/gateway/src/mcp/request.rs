@@ -22,7 +22,7 @@ pub(super) struct Parsed<'a> {
 /// `None` for a notification or a response, which get no answer.
 pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -> Result<Option<Parsed<'a>>, Error> {
     let text = str::from_utf8(body).map_err(|_| Error::rpc(PARSE, "the request is not UTF-8"))?;
-    let envelope = level(text, "the request", &["params"], max_depth)?;
+    let envelope = level(Object::parse(text), "the request", &["params"], max_depth)?;
     if envelope.string("jsonrpc").as_deref() != Some("2.0") {
         return Err(Error::rpc(INVALID_REQUEST, r#"`jsonrpc` must be "2.0""#));
     }
@@ -42,7 +42,7 @@ pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -
         }
     };
     let inner = |json: Option<&'a str>, name, nested| {
-        level(json.filter(|&json| json != "null").unwrap_or("{}"), name, nested, max_depth)
+        level(Object::split(json.filter(|&json| json != "null").unwrap_or("{}")), name, nested, max_depth)
     };
     // The arguments are left to the engine, which records what it refuses.
     let params = inner(envelope.borrow("params"), "`params`", &["arguments", "_meta"]).map_err(|error| error.to(id))?;
@@ -51,15 +51,20 @@ pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -
     Ok(Some(Parsed { id, method, request: Request { envelope, params, meta, is_modern, ..Request::default() } }))
 }
 
-/// Parses one level, and checks all below it but the members in `checked_later`.
-fn level<'a>(json: &'a str, name: &str, checked_later: &[&str], max_depth: usize) -> Result<Object<'a>, Error> {
+/// Checks one level, and all below it but the members in `checked_later`.
+fn level<'a>(
+    parsed: serde_json::Result<Object<'a>>,
+    name: &str,
+    checked_later: &[&str],
+    max_depth: usize,
+) -> Result<Object<'a>, Error> {
     let malformed = |error: serde_json::Error| {
         Error::rpc(
             if error.is_data() { INVALID_REQUEST } else { PARSE },
             format!("{name} cannot be used: {:.200}", error.to_string()),
         )
     };
-    let object = Object::parse(json).map_err(malformed)?;
+    let object = parsed.map_err(malformed)?;
     // To a decoder that ignores case, `Arguments` would stand in for the arguments that were checked.
     let mimics = |key: &str| matches!(json::fold_case(key), Cow::Owned(folded) if checked_later.contains(&folded.as_str()) || name == "`params`" && matches!(folded.as_str(), "uri" | "name" | "ref" | "task"));
     if let Some(twin) = object.case_twin().or_else(|| object.iter().map(|(key, _)| key).find(|key| mimics(key))) {

@@ -80,7 +80,7 @@ impl Port {
         F: Future<Output = Response<Body>> + Send + 'static,
     {
         let mut builder = Builder::new(TokioExecutor::new());
-        builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+        builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).writev(false);
         builder
             .http2()
             .timer(TokioTimer::new())

@@ -148,7 +148,7 @@ impl<'a> Selecting<'a> {
         }
         let resources = self.resources(written.resources, &mut selected, faults);
         let models = union(written.models, faults, |name| self.relayed(Kind::Model, name));
-        let models = models.or_else(|| self.relayed(Kind::Model, "*").ok().filter(|_| is_budget));
+        let models = models.or_else(|| is_budget.then(|| self.relayed(Kind::Model, "*").ok())?);
         let routes = union(written.routes, faults, |path| self.relayed(Kind::Route, path));
         let has_tools = !is_budget && (models.is_none() && routes.is_none() || of_tools(written).next().is_some());
         selected.retain(|&index| has_tools && self.tool(index).is_some_and(|tool| !tool.kind.is_relayed()));

@@ -88,7 +88,7 @@ impl Dispatch for Forward<'_> {
     }
 
     fn replay(&self, KeptResult { payload, is_error, form }: KeptResult) -> Reply {
-        let text = String::from_utf8_lossy(&payload);
+        let text = content::lossy(&payload);
         let text = match form.as_str() {
             "raw" => {
                 serde_json::json!({"content": [{"type": "text", "text": text}], "isError": is_error}).to_string().into()
@@ -96,12 +96,13 @@ impl Dispatch for Forward<'_> {
             _ => text,
         };
         let member = if form == "error" { "error" } else { "result" };
-        let mut object = Object::parse(&text).unwrap_or_default();
+        let mut object = Object::split(&text).unwrap_or_default();
         if member == "result" {
             self.adapt(&mut object);
         }
         let (id, json) = (self.request.envelope.get("id").unwrap_or("0"), object.text());
-        let (message, payload) = (wire::response(id, member, &json).into(), json.into_owned().into());
+        let message = Bytes::from(wire::response(id, member, &json));
+        let payload = message.slice(message.len() - 1 - json.len()..message.len() - 1);
         Reply { status: StatusCode::OK, message, payload, is_error, member, is_incomplete: false }
     }
 }
@@ -240,7 +241,7 @@ impl Forward<'_> {
             None => {
                 let payload = message.borrow("result").unwrap_or_default();
                 let mut result =
-                    Object::parse(payload).map_err(|_| unusable("its result is not an object, or repeats a key"))?;
+                    Object::split(payload).map_err(|_| unusable("its result is not an object, or repeats a key"))?;
                 let status = match result.string("resultType").as_deref() {
                     None | Some("complete") if result.get("isError") == Some("true") => Status::Error,
                     None | Some("complete") => Status::Ok,
@@ -293,7 +294,7 @@ async fn gather(result: &[u8], asker: &Asker<'_>) -> Result<Vec<(&'static str, S
 
 /// `None` if they name no tasks.
 fn without_tasks(capabilities: &str) -> Option<String> {
-    let mut capabilities = Object::parse(capabilities).ok()?;
+    let mut capabilities = Object::split(capabilities).ok()?;
     let mut extensions =
         Object::parse(capabilities.borrow("extensions")?).ok().filter(|extensions| extensions.get(TASKS).is_some())?;
     extensions.retain(|name| name != TASKS);

@@ -146,7 +146,7 @@ fn conversation(call: u64) -> String {
 }
 
 async fn feed(mut feeder: Feeder, calls: u64) -> Result<()> {
-    let (now_us, note, mut serials) = (UNIX_EPOCH.elapsed()?.as_micros() as u64, workload::prose(100), 0..);
+    let (now_us, note, mut serials) = (UNIX_EPOCH.elapsed()?.as_micros() as u64, workload::note(100), 0..);
     let mut record = |event| {
         Record { event: Some(event), run: 1, serial: serials.next().unwrap_or_default() }.encode_to_vec().into()
     };

@@ -72,6 +72,7 @@ pub(crate) struct Sample {
 pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     let cores = Cores::split()?;
     let stage = Stage::open(&args.stage, binary, 1, Some(&cores)).await?;
+    stage.pin(args.rules)?;
     stage.apply(Shape {
         rules: args.rules,
         rest: if args.keep_no_results { "audit: {results: none}\n" } else { "" },
@@ -122,7 +123,7 @@ pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     for (&bytes, &connections) in
         args.result_bytes.iter().flat_map(|bytes| args.connections.iter().map(move |it| (bytes, it)))
     {
-        stage.mock.answer_with(bytes as usize, Default::default(), 1);
+        stage.mock.answer_with(bytes as usize, Default::default());
         let mut plan = Plan { request_bytes: args.request_bytes as usize, ..Plan::new(args.pace, connections) };
         let mut samples = Vec::from_iter(subjects.iter().map(|_| Vec::new()));
         for round in 0..=args.rounds {

@@ -64,6 +64,8 @@ pub(crate) struct Target {
     pub(crate) is_pawlgate: bool,
     /// What to send in place of calls, to a peer that only decides.
     pub(crate) body: Option<Arc<[u8]>>,
+    /// A result with fewer has been cut.
+    pub(crate) result_bytes: usize,
     pub(crate) tls: Arc<Tls>,
 }
 
@@ -91,7 +93,10 @@ trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 pub(crate) struct Http {
-    stream: Box<dyn Stream>,
+    /// `None` once the server has said that it closes it.
+    stream: Option<Box<dyn Stream>>,
+    url: Url,
+    connector: tokio_rustls::TlsConnector,
     host: String,
     path: String,
     /// The header, with its line break.
@@ -180,7 +185,7 @@ impl Target {
                 .call(self.door, request)
                 .await?
                 .map(|it| Answer { retry_after_ms: it.retry_after_ms(), code: it.code }),
-            Connection::Http(http) => http.call(self.door, request).await?,
+            Connection::Http(http) => http.call(self, request).await?,
         };
         Ok(refusal.unwrap_or(Answer { code: OK.into(), retry_after_ms: 0 }))
     }
@@ -188,15 +193,29 @@ impl Target {
 
 impl Http {
     pub(crate) async fn connect(url: &Url, tls: &Tls) -> Result<Self> {
+        let (host, path, connector) =
+            (url[Position::BeforeHost..Position::AfterPort].into(), url.path().into(), tls.connector.clone());
+        let stream = Some(Self::open(url, &connector).await?);
+        Ok(Self {
+            stream,
+            url: url.clone(),
+            connector,
+            host,
+            path,
+            session: String::new(),
+            sent: Vec::new(),
+            received: Vec::new(),
+        })
+    }
+
+    async fn open(url: &Url, connector: &tokio_rustls::TlsConnector) -> Result<Box<dyn Stream>> {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         let tcp = TcpStream::connect((host, url.port_or_known_default().unwrap_or(80))).await?;
         tcp.set_nodelay(true)?;
-        let stream: Box<dyn Stream> = match url.scheme() {
-            "https" => Box::new(tls.connector.connect(ServerName::try_from(host.to_owned())?, tcp).await?),
+        Ok(match url.scheme() {
+            "https" => Box::new(connector.connect(ServerName::try_from(host.to_owned())?, tcp).await?),
             _ => Box::new(tcp),
-        };
-        let (host, path) = (url[Position::BeforeHost..Position::AfterPort].into(), url.path().into());
-        Ok(Self { stream, host, path, session: String::new(), sent: Vec::new(), received: Vec::new() })
+        })
     }
 
     /// To the URL's own path if it has one, or else to `usual`.
@@ -207,8 +226,10 @@ impl Http {
         headers: &str,
         body: &str,
     ) -> Result<http::Message<'_>> {
-        let (Self { stream, host, path, session, sent, received }, Request { token, conversation, .. }) =
-            (self, request);
+        let (
+            Self { stream: kept, url, connector, host, path, session, sent, received },
+            Request { token, conversation, .. },
+        ) = (self, request);
         sent.clear();
         write!(
             sent,
@@ -218,9 +239,12 @@ impl Http {
             usual.filter(|_| path == "/").unwrap_or(path),
             body.len()
         )?;
+        let mut stream = if let Some(stream) = kept.take() { stream } else { Self::open(url, connector).await? };
         stream.write_all(sent).await?;
         stream.flush().await?;
-        http::read(stream, received).await?.context("the connection was closed")
+        let answer = http::read(&mut stream, received).await?.context("the connection was closed")?;
+        *kept = answer.header("connection").is_none_or(|it| !it.eq_ignore_ascii_case("close")).then_some(stream);
+        Ok(answer)
     }
 
     /// A modern MCP request. `params` are members, each with a comma after it.
@@ -259,8 +283,8 @@ impl Http {
     }
 
     /// Returns any refusal.
-    async fn call(&mut self, door: Door, request: &Request<'_>) -> Result<Option<Answer>> {
-        let Request { number, order, note, .. } = *request;
+    async fn call(&mut self, target: &Target, request: &Request<'_>) -> Result<Option<Answer>> {
+        let (Request { number, order, note, .. }, door) = (*request, target.door);
         let arguments = || workload::arguments(number, order, note);
         let params = || format!(r#""name":"{TOOL}","arguments":{}"#, arguments());
         let answer = match door {
@@ -276,10 +300,14 @@ impl Http {
             _ => self.rpc(request, "tools/call", TOOL, &(params() + ",")).await,
         }?;
         let body = require_success(&answer)?.body;
+        let whole = || (body.len() >= target.result_bytes).then_some(None).context("a result has been cut");
         if door == Door::Model || memmem::rfind(body, br#""isError":false"#).is_some() {
-            return Ok(None);
+            return whole();
         }
         let json: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+        if json.get("result").is_some_and(|result| result.get("isError") != Some(&true.into())) {
+            return whole();
+        }
         let field = |name: &str| json.pointer("/result/_meta/pawlgate~1refusal")?.get(name);
         let code = field("code")
             .and_then(|code| code.as_str())

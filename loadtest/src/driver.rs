@@ -123,7 +123,7 @@ pub(crate) async fn drive(label: &str, target: &Target, plan: &Plan, users: &Arc
         target: target.clone(),
         plan: plan.clone(),
         users: Arc::clone(users),
-        note: workload::prose(plan.request_bytes.saturating_sub(FRAME_BYTES)),
+        note: workload::note(plan.request_bytes.saturating_sub(FRAME_BYTES)),
         began: Instant::now(),
         due: Semaphore::new(0),
         taken: 0.into(),
@@ -156,11 +156,13 @@ pub(crate) async fn drive(label: &str, target: &Target, plan: &Plan, users: &Arc
         calls = timeout(plan.pace.duration + PATIENCE, gather) => calls.context("calls went unanswered; is the rate more than it can take?"),
         never = run.show_progress(label) => never,
     };
+    let calls = calls.flatten().context(label.to_owned())?;
+    anyhow::ensure!(!calls.is_empty(), "no call was made; give a longer --duration");
     Ok(Load {
-        calls: calls.flatten().context(label.to_owned())?,
+        calls,
         conversations: first..users.numbers.conversation(),
         began: run.began,
-        elapsed: run.began.elapsed(),
+        elapsed: run.began.elapsed().max(plan.pace.duration),
     })
 }
 

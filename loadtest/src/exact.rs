@@ -119,6 +119,7 @@ pub(crate) async fn rollout(args: Args, binary: &Path) -> Result<Report> {
             call.code
         );
     }
+    ensure!(load.with("not_allowed").count() > 0, "no call met the stricter version; give a longer --duration");
     let times = report::histogram(changes.iter().map(|(asked, done)| *done - *asked))?;
     let label = format!("{} changes, the slowest in {} ms", changes.len(), times.max() / 1000);
     tell(Report::new("Rollouts under load", &COLUMNS), &label, &load)

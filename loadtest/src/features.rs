@@ -32,7 +32,7 @@ pub(crate) async fn measure(binary: &Path) -> Result<Report> {
     let mut rows = names.map(|name| vec![json!(name)]);
     for size in SIZES {
         eprintln!("N = {size}");
-        mock.answer_with(1024, Duration::ZERO, size as usize);
+        mock.list(size);
         let mut pawlgate = Pawlgate::new(binary)?;
         pawlgate.env.push(("PAWLGATE_SECRET_DB".into(), postgres.url.clone()));
         let upstreams = format!(

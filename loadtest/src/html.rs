@@ -11,32 +11,38 @@ use crate::report::{Kind, Plot, Report, cell};
 const STYLE: &str = "body{font:14px system-ui,sans-serif;max-width:1100px;margin:2em auto;padding:0 1em;color:#1a1f29}\
     table{border-collapse:collapse}th,td{padding:4px 10px;border-bottom:1px solid #dfe2e8;text-align:left}\
     svg{max-width:100%;height:auto}h2{font-size:16px;margin-top:2em}";
-const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; 10] = [
     RGBColor(36, 88, 211),
     RGBColor(188, 42, 42),
     RGBColor(23, 113, 63),
     RGBColor(214, 135, 0),
     RGBColor(128, 60, 180),
     RGBColor(96, 106, 123),
+    RGBColor(0, 170, 190),
+    RGBColor(230, 90, 170),
+    RGBColor(140, 180, 30),
+    BLACK,
 ];
 
 pub(crate) fn write(report: &Report, mut file: impl Write) -> Result<()> {
     let plots = report.plots.iter().map(|plot| Ok((&plot.title, draw(plot)?))).collect::<Result<Vec<_>>>()?;
+    let words = std::env::args().skip(1).map(|word| if word.contains("pawl_") { "…".into() } else { word });
     let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head { meta charset="utf-8"; title { (report.title) } style { (PreEscaped(STYLE)) } }
-            body {
-                h1 { (report.title) }
-                p { (humantime::format_rfc3339_seconds(std::time::SystemTime::now())) ". Every check has passed." }
-                table {
-                    tr { @for column in &report.columns { th { (column) } } }
-                    @for row in &report.rows { tr { @for value in row { td { (cell(value)) } } } }
+            (DOCTYPE)
+            html lang="en" {
+                head { meta charset="utf-8"; title { (report.title) } style { (PreEscaped(STYLE)) } }
+                body {
+                    h1 { (report.title) }
+                    p { (humantime::format_rfc3339_seconds(std::time::SystemTime::now())) ". Every check has passed." }
+    p { code { (Vec::from_iter(words).join(" ")) } }
+                    table {
+                        tr { @for column in &report.columns { th { (column) } } }
+                        @for row in &report.rows { tr { @for value in row { td { (cell(value)) } } } }
+                    }
+                    @for (title, svg) in plots { h2 { (title) } (PreEscaped(svg)) }
                 }
-                @for (title, svg) in plots { h2 { (title) } (PreEscaped(svg)) }
             }
-        }
-    };
+        };
     Ok(file.write_all(page.into_string().as_bytes())?)
 }
 
@@ -54,7 +60,7 @@ fn draw(plot: &Plot) -> Result<String> {
             .margin(12)
             .x_label_area_size(40)
             .y_label_area_size(70)
-            .build_cartesian_2d(0.0..right, bottom..top * 1.1)?;
+            .build_cartesian_2d(0.0..right * 1.25, bottom..top * 1.1)?;
         let (x_name, y_name) = if is_latency { ("percentile", "µs") } else { ("seconds", "calls/s") };
         chart
             .configure_mesh()

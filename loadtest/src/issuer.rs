@@ -16,7 +16,7 @@ pub(crate) const AUDIENCE: &str = "loadtest";
 
 pub(crate) struct Issuer {
     key: EncodingKey,
-    id: String,
+    pub(crate) id: String,
     pub(crate) jwks: String,
 }
 

@@ -79,9 +79,16 @@ async fn main() -> Result<()> {
     if matches!(scenario, Scenario::ServeStdio) {
         return mock::serve_stdio();
     }
+    anyhow::ensure!(binary.is_file(), "there is no binary at {}; give --pawlgate", binary.display());
     // Before the run, so that a wrong path does not cost its results.
-    let create =
-        |path: PathBuf| std::fs::File::create(&path).with_context(|| format!("cannot write {}", path.display()));
+    let create = |path: PathBuf| {
+        std::fs::File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&path)
+            .with_context(|| format!("cannot write {}", path.display()))
+    };
     let page = html.map(create).transpose()?;
     let measured = async {
         match scenario {
@@ -104,5 +111,5 @@ async fn main() -> Result<()> {
         _ = tokio::signal::ctrl_c() => anyhow::bail!("interrupted"),
     };
     println!("{}", if json { report.json().to_string() } else { report.text() });
-    page.map_or(Ok(()), |page| html::write(&report, page))
+    page.map_or(Ok(()), |page| page.set_len(0).map_err(Into::into).and_then(|()| html::write(&report, page)))
 }

@@ -30,6 +30,7 @@ pub(crate) struct Mock {
 struct State {
     jwks: String,
     answers: Mutex<Arc<Answers>>,
+    tools: AtomicU64,
     received: Mutex<Vec<u64>>,
     is_failing: AtomicBool,
     running: AtomicU64,
@@ -87,7 +88,7 @@ impl Mock {
         };
         let mock = Self { port: listener.local_addr()?.port(), state: Arc::new(State { jwks, ..State::default() }) };
         let state = Arc::clone(&mock.state);
-        mock.answer_with(1024, Duration::ZERO, 1);
+        mock.list(1);
         std::thread::spawn(move || {
             runtime.block_on(async {
                 while let Ok((stream, _)) = listener.accept().await {
@@ -98,9 +99,20 @@ impl Mock {
         Ok(mock)
     }
 
-    /// The size of its answers, how long they take, and how many tools it lists.
-    pub(crate) fn answer_with(&self, bytes: usize, delay: Duration, tools: usize) {
-        *self.state.answers.lock() = Arc::new(Answers::new(bytes, delay, tools));
+    /// The size of its answers, and how long they take.
+    pub(crate) fn answer_with(&self, bytes: usize, delay: Duration) {
+        *self.state.answers.lock() = Arc::new(Answers::new(bytes, delay, self.state.tools.load(Relaxed) as usize));
+    }
+
+    /// So many tools, with answers of the usual size.
+    pub(crate) fn list(&self, tools: u32) {
+        self.state.tools.store(tools.into(), Relaxed);
+        self.answer_with(1024, Duration::ZERO);
+    }
+
+    /// The least that the body of a whole answer has.
+    pub(crate) fn result_bytes(&self) -> usize {
+        self.state.answers.lock().tool.len() * 9 / 10
     }
 
     /// While it is failing, calls are answered with HTTP 500.

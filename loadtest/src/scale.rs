@@ -57,12 +57,11 @@ pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
         }
         anyhow::Ok(())
     };
+    many.pin(10_000)?;
     compare("100 and 10,000 tools and rules", [USUAL, Shape { rules: 10_000, ..USUAL }], &[("Enforcer", ENFORCER)])
         .await?;
-    let windows = [
-        "  window: {per: [conversation], calls: 100, window: 1m}\n",
-        "  window: {per: [tenant], calls: 1000000, window: 1m}\n",
-    ];
+    let windows =
+        ["  window: {per: [conversation], calls: 100, window: 1m}\n", "  window: {calls: 1000000, window: 1m}\n"];
     compare(
         "a window of 100 and of 1,000,000 calls",
         windows.map(|limits| Shape { limits, ..USUAL }),

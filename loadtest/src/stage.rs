@@ -66,18 +66,24 @@ impl Stage {
     /// Unless `args` name a cluster, starts one with so many enforcers, on the measured core of `cores`.
     pub(crate) async fn open(args: &Args, binary: &Path, enforcers: usize, cores: Option<&Cores>) -> Result<Self> {
         crate::usage::allow_many_sockets()?;
+        ensure!(
+            args.enforcer.iter().all(|url| url.scheme().starts_with("http")),
+            "an --enforcer begins with http:// or https://"
+        );
         let mut pawlgate = Pawlgate::new(binary)?;
         let issuer = Issuer::open(args.keys.as_ref().unwrap_or(&pawlgate.path("keys")))?;
         let address = args.mock.unwrap_or(([127, 0, 0, 1], 0).into());
         ensure!(!address.ip().is_unspecified(), "give --mock the address at which enforcers reach this machine");
         let mock = Mock::start(address, issuer.jwks.clone())?;
+        mock.list(workload::USUAL.rules);
         let mock_url = format!("http://{}", SocketAddr::new(address.ip(), mock.port));
         // Enforcers take an issuer's keys over plain HTTP only from loopback. Elsewhere the control plane makes the tokens.
         let has_issuer = address.ip().is_loopback();
         let trusted = format!(
-            "identity: {{issuers: [{{url: '{}', audience: {}, jwks_url: '{mock_url}/jwks'}}]}}\n",
+            "identity: {{issuers: [{{url: '{}', audience: {}, jwks_url: '{mock_url}/jwks?{}'}}]}}\n",
             issuer::URL,
-            issuer::AUDIENCE
+            issuer::AUDIENCE,
+            issuer.id
         );
         let identity = if has_issuer { trusted } else { String::new() };
         let policy = workload::USUAL.policy(&mock_url) + &identity;
@@ -132,7 +138,8 @@ impl Stage {
             numbers: Numbers::new(),
         });
 
-        let trial = Plan::new(Pace { duration: Duration::from_millis(100), rate: None }, stage.enforcers.len() as u16);
+        let trial =
+            Plan::new(Pace { duration: Duration::from_millis(100), rate: Some(100) }, stage.enforcers.len() as u16);
         let tried = stage.run("a first call", Door::Mcp, &trial).await.and_then(|load| load.require_no_refusal());
         tried.context("each enforcer must follow the policy `loadtest`, and reach --mock")?;
         Ok(stage)
@@ -167,8 +174,27 @@ impl Stage {
         self.pawlgate().apply(&self.policy(shape)).map(drop)
     }
 
+    /// Has the mock list so many tools, and the enforcers take them.
+    pub(crate) fn pin(&self, tools: u32) -> Result<()> {
+        if tools <= workload::USUAL.rules {
+            return Ok(());
+        }
+        self.mock.list(tools);
+        self.apply(Shape { rules: tools, ..workload::USUAL })?;
+        // Enforcers list their upstreams anew, half a second after a new version.
+        std::thread::sleep(Duration::from_secs(3));
+        self.pawlgate().run(&["policy", "accept", "--policy", workload::NAME]).map(drop)
+    }
+
     pub(crate) fn target(&self, door: Door) -> Target {
-        Target { door, urls: self.enforcers.clone(), is_pawlgate: true, body: None, tls: Arc::clone(&self.tls) }
+        Target {
+            door,
+            urls: self.enforcers.clone(),
+            is_pawlgate: true,
+            body: None,
+            result_bytes: 0,
+            tls: Arc::clone(&self.tls),
+        }
     }
 
     /// Loads the enforcers, and makes both checks.
@@ -179,7 +205,13 @@ impl Stage {
 
     /// Fails unless the upstream received each call that was answered with a result, once, and no other.
     pub(crate) async fn drive(&self, label: &str, target: &Target, plan: &Plan) -> Result<Load> {
-        let load = driver::drive(label, target, plan, &self.users).await?;
+        let load = driver::drive(
+            label,
+            &Target { result_bytes: self.mock.result_bytes(), ..target.clone() },
+            plan,
+            &self.users,
+        )
+        .await?;
         let reaches = target.door.reaches_upstream() && target.body.is_none();
         let mut both =
             [Vec::from_iter(load.with(OK).filter(|_| reaches).map(|call| call.number)), self.mock.take_received()];

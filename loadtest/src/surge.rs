@@ -37,7 +37,7 @@ pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     let stage = Stage::open(&args.stage, binary, 3, None).await?;
     let limits = format!("  slots: {{tools: [{TOOL}], concurrent: {SLOTS}, queue: {{size: 2000, wait: 5s}}}}\n");
     stage.apply(Shape { limits: &limits, ..USUAL })?;
-    stage.mock.answer_with(1024, TOOL_TIME, 1);
+    stage.mock.answer_with(1024, TOOL_TIME);
     let columns = [
         "Clients",
         "Ran",

@@ -99,7 +99,7 @@ pub(crate) fn definition(name: String) -> Value {
 }
 
 pub(crate) fn prose(bytes: usize) -> String {
-    "The customer says that the parcel came late, and that one of the two lamps in it was broken. "
+    "The customer says that the parcel came late, and that one of the two lamps in it was broken. We sent another on 3 May.\n"
         .chars()
         .cycle()
         .take(bytes)
@@ -122,6 +122,11 @@ impl Numbers {
     pub(crate) fn conversation(&self) -> u64 {
         self.1.fetch_add(1, Ordering::Relaxed)
     }
+}
+
+/// For the inside of a JSON string.
+pub(crate) fn note(bytes: usize) -> String {
+    prose(bytes).replace('\n', "\\n")
 }
 
 pub(crate) fn message(order: u64) -> String {

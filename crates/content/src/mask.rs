@@ -108,9 +108,6 @@ impl Masker {
     /// Also returns whether it is whole.
     pub fn excerpt<'a>(&self, text: &'a str, max: usize) -> (Cow<'a, str>, bool) {
         if text.len() <= max {
-            if self.is_plainly_free(text) {
-                return (text.into(), true);
-            }
             return (nested(text).map_or_else(|| self.text(text), |value| self.json(text, &value)), true);
         }
         // Cut after masking, or half of a secret could be left.
@@ -142,19 +139,6 @@ impl Masker {
         } else {
             json.into()
         }
-    }
-
-    /// Spares JSON that has no escapes, and so no JSON within it, from being parsed.
-    fn is_plainly_free(&self, text: &str) -> bool {
-        let mut is_free =
-            text.starts_with('{') && memchr::memchr(b'\\', text.as_bytes()).is_none() && !self.text_has_secret(text);
-        if is_free {
-            let is_suspect = |scalar: &json::Scalar| {
-                scalar.is_key && (scalar.json == r#""value""# || is_secret_name(&scalar.text()))
-            };
-            json::walk(text, |scalar| (is_free &= !is_suspect(&scalar), None).1);
-        }
-        is_free
     }
 
     fn text_has_secret(&self, text: &str) -> bool {
@@ -269,6 +253,20 @@ mod tests {
             ("-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----.".into(), "[masked]."),
         ] {
             assert_eq!(Masker::default().text(&text), expected);
+        }
+    }
+
+    #[test]
+    fn a_long_password_or_an_aligned_value_is_masked_in_a_long_text_too() {
+        let prose = "and so on ".repeat(40);
+        for line in
+            [format!("postgres://app:{}@db/x", "Leak".repeat(100)), format!("api_key{}= Leak123", " ".repeat(90))]
+        {
+            for json in
+                [serde_json::json!([line, prose]), serde_json::json!({"text": format!("{prose}{line} {prose}")})]
+            {
+                assert!(!Masker::default().excerpt(&json.to_string(), 9000).0.contains("Leak"), "{json}");
+            }
         }
     }
 

@@ -47,6 +47,8 @@ static ANCHORS: LazyLock<Anchors> = LazyLock::new(|| {
 
 /// Below this, the patterns themselves are quicker than a sketch.
 const SHORT: usize = 256;
+/// The most spaces between a name and its value.
+const MAX_PADDING: usize = 256;
 
 pub(crate) fn is_in(text: &str) -> bool {
     if text.len() < SHORT { PATTERNS.is_match(text) } else { !find(text).is_empty() }
@@ -73,11 +75,14 @@ pub(crate) fn find_in(sketch: &Sketch) -> Vec<Range<usize>> {
     );
     ANCHORS.each(&sketch.lower, |_, at| {
         let (before, from) = sketch.lower.split_at(at);
-        // A name counts only as a flag, or before a colon or an equals sign.
-        let assigns = from.iter().take(32).any(|byte| matches!(byte, b':' | b'=' | 0x9a))
+        // A name counts only as a flag, or before a colon or an equals sign, which may be aligned with others.
+        let padding = from.iter().skip(31).take(MAX_PADDING).take_while(|&&byte| byte == b' ').count();
+        let assigns = from.iter().take(32 + padding).any(|byte| matches!(byte, b':' | b'=' | 0x9a))
             || before.iter().rev().take(6).any(|&byte| byte == b'-');
+        // A password in a URL is one only by the `@` after it.
+        let in_url = from.strip_prefix(b"://").and_then(|rest| memchr::memchr3(b'@', b'/', b' ', rest)).unwrap_or(0);
         if assigns || matches!(from.first(), Some(b'b' | b'x' | b'-')) {
-            near.push(at.saturating_sub(10)..at + 96);
+            near.push(at.saturating_sub(10)..at + 96 + padding + in_url);
         }
     });
     near.sort_unstable_by_key(|region| region.start);

@@ -15,13 +15,6 @@ impl Digest {
         digester.finish()
     }
 
-    fn of_bytes(hash: &[u8]) -> Self {
-        let mut text = [0; 16];
-        let written = URL_SAFE_NO_PAD.encode_slice(hash.split_at(12).0, &mut text);
-        debug_assert_eq!(written.ok(), Some(text.len()));
-        Self(text)
-    }
-
     /// 48 of its bits.
     pub fn short(&self) -> u64 {
         self.0.first_chunk().copied().map_or(0, u64::from_le_bytes)
@@ -34,7 +27,10 @@ impl Digest {
 
 impl From<blake3::Hash> for Digest {
     fn from(hash: blake3::Hash) -> Self {
-        Self::of_bytes(hash.as_bytes())
+        let mut text = [0; 16];
+        let written = URL_SAFE_NO_PAD.encode_slice(hash.as_bytes().split_at(12).0, &mut text);
+        debug_assert_eq!(written.ok(), Some(text.len()));
+        Self(text)
     }
 }
 
@@ -84,10 +80,7 @@ impl Digester {
 
     /// A digest that only holders of `key` can match against a guess.
     pub fn finish_keyed(&self, key: &[u8; 32]) -> Digest {
-        // Over a few hundred bytes, SipHash takes half of BLAKE3's time.
-        let hash =
-            siphasher::sip128::SipHasher13::new_with_key(&key.first_chunk().copied().unwrap_or_default()).hash(&self.0);
-        Digest::of_bytes(&hash.as_bytes())
+        blake3::keyed_hash(key, &self.0).into()
     }
 }
 

@@ -8,6 +8,7 @@ has() {
     redis) command -v redis-server ;;
     git | chromium) command -v "$1" ;;
     nginx) command -v nginx || [[ -x /usr/sbin/nginx ]] ;;
+    faketime) [[ $OSTYPE != linux* ]] || compgen -G '/usr/lib*/faketime' || compgen -G '/usr/lib/*/faketime' ;;
     python) python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' ;;
     node) command -v node && command -v npm ;;
   esac >/dev/null 2>&1
@@ -22,6 +23,7 @@ need() {
       postgres) debian+=(postgresql) brew+=(postgresql@17) ;;
       redis) debian+=(redis-server) brew+=(redis) ;;
       git | chromium) debian+=("$what") brew+=("$what") ;;
+      faketime) debian+=(libfaketime) ;;
       nginx) debian+=(nginx-light) brew+=(nginx) ;;
       python) debian+=(python3-venv) brew+=(python) ;;
       node) debian+=(nodejs npm) brew+=(node) ;;

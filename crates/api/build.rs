@@ -5,10 +5,10 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo:rerun-if-changed=../../proto");
+    println!("cargo:rerun-if-changed=proto");
     let files =
         ["admin", "approval", "audit", "enforcer", "node", "peer"].map(|name| format!("pawlgate/v1/{name}.proto"));
-    let descriptors = protox::compile(files, ["../../proto"])?;
+    let descriptors = protox::compile(files, ["proto"])?;
     let encoded = descriptors.encode_to_vec();
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), &encoded)?;
     tonic_prost_build::configure().bytes(".").btree_map(".pawlgate.v1.Decision").compile_fds(descriptors)?;

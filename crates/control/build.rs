@@ -1,4 +1,4 @@
 fn main() {
     // `sqlx::migrate!` embeds the folder, and cannot tell Cargo of new files in it.
-    println!("cargo:rerun-if-changed=../../migrations");
+    println!("cargo:rerun-if-changed=migrations");
 }

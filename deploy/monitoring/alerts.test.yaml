@@ -152,6 +152,21 @@ tests:
               summary: Redis has lost writes, and calls that are not reads need approval
               runbook_url: docs/runbook.md#pawlgateledgerlostwrites
 
+  - name: Postgres goes away
+    interval: 1m
+    input_series:
+      - series: 'pawlgate_control_store_up{job="pawlgate-control", instance="c1"}'
+        values: 1x4 0x5
+    alert_rule_test:
+      - {alertname: PawlgateStoreDown, eval_time: 4m}
+      - alertname: PawlgateStoreDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: pawlgate-control, instance: c1}
+            exp_annotations:
+              summary: Postgres does not answer c1
+              runbook_url: docs/runbook.md#pawlgatestoredown
+
   - name: A spool that only grows, beside a busy one and an idle one
     interval: 1m
     input_series:
@@ -178,6 +193,10 @@ tests:
         values: 1000x4 536870912x5
       - series: 'pawlgate_control_spool_bytes{job="pawlgate", instance="r"}'
         values: 1000x4 1073741824x5
+      - series: 'pawlgate_enforcer_spool_limit_bytes{job="pawlgate", instance="r"}'
+        values: 1073741824x10
+      - series: 'pawlgate_control_spool_limit_bytes{job="pawlgate", instance="r"}'
+        values: 1073741824x10
     alert_rule_test:
       - {alertname: PawlgateSpoolFilling, eval_time: 4m}
       - alertname: PawlgateSpoolFilling

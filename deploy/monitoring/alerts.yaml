@@ -77,6 +77,14 @@ groups:
           runbook_url: docs/runbook.md#pawlgateledgerlostwrites
 
       # A spool that has been neither empty nor smaller for a while. A busy one is never empty, but goes up and down.
+      - alert: PawlgateStoreDown
+        expr: pawlgate_control_store_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Postgres does not answer {{ $labels.instance }}"
+          runbook_url: docs/runbook.md#pawlgatestoredown
+
       - alert: PawlgateRecordsNotStored
         expr: min_over_time(pawlgate_control_spool_bytes[5m]) > 0 and resets(pawlgate_control_spool_bytes[5m]) == 0
         for: 5m
@@ -85,9 +93,10 @@ groups:
           summary: "Postgres takes no records from {{ $labels.instance }}"
           runbook_url: docs/runbook.md#pawlgaterecordsnotstored
 
-      # A quarter of the default --max-spool-size.
       - alert: PawlgateSpoolFilling
-        expr: pawlgate_enforcer_spool_bytes > 256 * 2^20 or pawlgate_control_spool_bytes > 256 * 2^20
+        expr: |
+          pawlgate_enforcer_spool_bytes > pawlgate_enforcer_spool_limit_bytes / 4
+            or pawlgate_control_spool_bytes > pawlgate_control_spool_limit_bytes / 4
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -284,7 +284,8 @@ impl Http {
 
     /// Returns any refusal.
     async fn call(&mut self, target: &Target, request: &Request<'_>) -> Result<Option<Answer>> {
-        let (Request { number, order, note, .. }, door) = (*request, target.door);
+        let Request { number, order, note, .. } = *request;
+        let door = target.door;
         let arguments = || workload::arguments(number, order, note);
         let params = || format!(r#""name":"{TOOL}","arguments":{}"#, arguments());
         let answer = match door {

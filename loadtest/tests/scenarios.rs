@@ -1,5 +1,5 @@
 //! The harness against a debug build, which `tests/run` has made beside it.
-#![expect(clippy::indexing_slicing, clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
+#![expect(clippy::unwrap_used, reason = "in a test, a panic is how to fail")]
 
 use std::process::{Command, Output};
 

@@ -294,7 +294,7 @@ async fn in_process() {
 #[tokio::test]
 async fn in_redis_where_every_key_expires() {
     let redis = Redis::start(&[]).unwrap();
-    contract(&Rig::new(|clock| Ledger::redis(&redis.url, &[], clock).unwrap()).await).await;
+    contract(&Rig::new(|clock| Ledger::redis(&redis.url, &[], None, clock).unwrap()).await).await;
     let keys: Vec<String> = redis.query("KEYS *").unwrap();
     assert!(keys.len() > 50);
     for key in keys {
@@ -305,6 +305,13 @@ async fn in_redis_where_every_key_expires() {
 #[tokio::test]
 async fn in_redis_cluster_over_all_its_nodes() {
     let cluster = RedisCluster::start().unwrap();
-    contract(&Rig::new(|clock| Ledger::redis(&cluster.url, &[], clock).unwrap()).await).await;
+    contract(&Rig::new(|clock| Ledger::redis(&cluster.url, &[], None, clock).unwrap()).await).await;
     assert!(cluster.nodes.iter().all(|node| node.query::<u64>("DBSIZE").unwrap() > 0));
+}
+
+#[tokio::test]
+async fn in_the_primary_that_sentinels_name() {
+    let sentinel = testbed::Sentinel::start().unwrap();
+    contract(&Rig::new(|clock| Ledger::redis(&sentinel.url, &[], None, clock).unwrap()).await).await;
+    assert!(sentinel.primary.query::<u64>("DBSIZE").unwrap() > 0);
 }

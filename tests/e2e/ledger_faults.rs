@@ -67,6 +67,50 @@ async fn calls_refused_while_redis_was_frozen_spend_nothing() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn a_slow_redis_is_logged_once_and_with_allow_reads_trusted_reads_go_on() {
+    let (upstream, redis) = (Upstream::start(&["look", "fetch", "write"]).await, Redis::start(&[]).unwrap());
+    let policy = "tools:
+  look: {upstream: shop, effect: read, returns: trusted}
+  fetch: {upstream: shop, effect: read}
+  write: {upstream: shop, effect: write, returns: trusted}
+rules: [allow: {}]
+limits: {cap: {tools: [look], calls: 3, window: 1h}, slots: {concurrent: 5}}
+on_ledger_outage: allow_reads";
+    let proxy = Proxy::start(redis.port).await;
+    let solo = Solo::start_with(pawlgate(), &upstream.policy(policy), &["--redis", &proxy.url]);
+    let (agent, lines) = (solo.agent("ann", ""), || solo.node.process.log().lines().count());
+    assert_eq!(agent.code_with_retries("write", json!({})).await, "ok");
+
+    let before = lines();
+    proxy.set(Flow::Slow(std::time::Duration::from_millis(700)));
+    let mut codes = Vec::new();
+    for (n, tool) in ["look", "look", "look", "look"].into_iter().chain(["fetch", "write"].repeat(10)).enumerate() {
+        codes.push(agent.code(tool, json!({"n": n})).await);
+    }
+    assert_eq!(codes, [["ok", "ok", "ok", "quota_exceeded"].as_slice(), &["unavailable"; 20]].concat());
+    assert!(solo.node.is_ready());
+    proxy.set(Flow::Open);
+    eventually("writes run again", async || agent.code("write", json!({"n": "last"})).await == "ok").await;
+    assert_eq!(upstream.calls().len(), 5);
+    assert!(lines() - before <= 6, "{}", solo.node.process.log());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_full_redis_is_down_until_it_has_room() {
+    let (upstream, redis) = (Upstream::start(&["write"]).await, Redis::start(&[]).unwrap());
+    let solo = Solo::start_with(pawlgate(), &upstream.open_policy(THREE_CALLS), &["--redis", &redis.url]);
+    let agent = solo.agent("ann", "");
+    redis.query::<()>("CONFIG SET maxmemory 1").unwrap();
+    for n in 0..10 {
+        assert_eq!((agent.code("write", json!({"n": n})).await.as_str(), solo.node.is_ready()), ("unavailable", false));
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+    }
+    assert_eq!(solo.node.process.log().matches("OOM").count(), 1);
+    redis.query::<()>("CONFIG SET maxmemory 0").unwrap();
+    assert_eq!(spend_all(&agent, &upstream).await, 3);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_window_runs_on_the_clock_of_redis() {
     let (upstream, redis) = (Upstream::start(&["write"]).await, Redis::start(&[]).unwrap());
     let policy = upstream.open_policy("limits:\n  cap: {calls: 1, window: 2s}\n");

@@ -121,8 +121,10 @@ async fn both_ledgers_agree_and_never_overshoot() {
     let mut refusals = std::collections::HashSet::new();
     for seed in 0..6 {
         let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
-        let (mut own, redis) =
-            (local(folder.path(), None).await, Rig::new(|clock| Ledger::redis(&server.url, &[], clock).unwrap()).await);
+        let (mut own, redis) = (
+            local(folder.path(), None).await,
+            Rig::new(|clock| Ledger::redis(&server.url, &[], None, clock).unwrap()).await,
+        );
         let keys = Keys {
             talk: new_key(),
             window: new_key(),

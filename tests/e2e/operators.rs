@@ -61,14 +61,14 @@ async fn each_role_can_do_what_it_should_and_no_more() {
     );
     let (stop, change) = (
         "add-halt resume revoke-token grant-budget",
-        "accept-tools apply-policy rollback-policy promote-policy set-breaker",
+        "accept-tools apply-policy rollback-policy promote-policy set-breaker acknowledge-loss",
     );
 
     assert_eq!(api.open_to(&add("v", "--role viewer")).await, sorted(&[own, fleet]));
     assert_eq!(api.open_to(&add("a", "--role approver --group finance")).await, sorted(&[own, fleet]));
     assert_eq!(api.open_to(&add("o", "--role operator")).await, sorted(&[own, fleet, stop, change]));
     assert_eq!(api.open_to(&add("t", "--role admin --tenant acme")).await, sorted(&[own, stop, "mint-token"]));
-    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 41);
+    assert_eq!(api.open_to(&add("root", "--role admin")).await.len(), 42);
     assert_eq!(api.open_to(&solo.pawlgate.token("ann", "--role admin")).await, Vec::<String>::new());
     assert_eq!(solo.pawlgate.column(&["operators", "list"], "groups"), json!([["finance"], [], [], [], []]));
 }

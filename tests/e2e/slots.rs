@@ -18,7 +18,7 @@ fn wanted(user: &str, priority: u64) -> Wanted {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_queue_goes_by_priority_then_in_turns_and_a_cancelled_call_leaves_nothing() {
     let redis = testbed::Redis::start(&[]).unwrap();
-    for ledger in [Ledger::local(None, None).unwrap(), Ledger::redis(&redis.url, &[], None).unwrap()] {
+    for ledger in [Ledger::local(None, None).unwrap(), Ledger::redis(&redis.url, &[], None, None).unwrap()] {
         eventually("it is up", async || ledger.check().await.is_ok()).await;
         for micros in 0..100 {
             drop(tokio::time::timeout(Duration::from_micros(micros * 10), ledger.slot(wanted("ann", 0))).await);

@@ -111,6 +111,8 @@ async fn spans_continue_the_callers_trace_and_metrics_have_bounded_labels() {
         r#"gen_ai_execute_tool_duration_seconds_count{gen_ai_tool_name="own*"} 1"#,
         "pawlgate_enforcer_policy_version 1",
         "pawlgate_control_enforcers 1",
+        "pawlgate_control_store_up 1",
+        "pawlgate_enforcer_spool_limit_bytes 1073741824",
     ] {
         assert_contains(&metrics, wanted);
     }

@@ -61,6 +61,7 @@ pub(crate) enum Job {
     },
     /// Get what enforcers have just recorded into the store.
     Flush,
+    AcknowledgeLoss,
     Revive {
         policy: String,
         filter: StoppedFilter,
@@ -94,6 +95,7 @@ pub(crate) struct Findings {
     pub(crate) check: Option<api::CheckResponse>,
     /// How many policies' ledgers were looked at, and what kept others' from it.
     pub(crate) searched: usize,
+    pub(crate) had_loss: bool,
     pub(crate) errors: Vec<String>,
     pub(crate) anchors: Vec<Anchors>,
     pub(crate) runs: Vec<u64>,
@@ -206,7 +208,7 @@ impl Control {
             Job::AwaitVersion { wait, .. } => *wait,
             Job::AwaitGuards { .. } => GUARDS_WAIT,
             Job::Flush => FLUSH_WAIT + crate::audit::PATIENCE,
-            Job::Revive { .. } | Job::Budgets { .. } | Job::Check { .. } => LEDGER_WAIT,
+            Job::AcknowledgeLoss | Job::Revive { .. } | Job::Budgets { .. } | Job::Check { .. } => LEDGER_WAIT,
             Job::Describe | Job::Witness | Job::Announce(_) => Duration::ZERO,
         };
         let ask = Ask::Own(job.clone());
@@ -252,6 +254,11 @@ impl Control {
             Job::Revive { policy, filter } => {
                 found.take(self.fleet.command_each_policy(&policy, &Command::Resume(filter), LEDGER_WAIT).await)
             }
+            Job::AcknowledgeLoss => found.take(
+                self.fleet
+                    .command_each_policy("", &Command::AcknowledgeLoss(api::AcknowledgeLoss {}), LEDGER_WAIT)
+                    .await,
+            ),
             Job::Budgets { policy, query } => {
                 found.take(self.fleet.command_each_policy(&policy, &Command::Budgets(query), LEDGER_WAIT).await)
             }
@@ -283,11 +290,13 @@ impl Findings {
             self.errors.extend(Some(result.error).filter(|error| !error.is_empty()));
             self.resumed.extend(result.resumed);
             self.budgets.extend(result.budgets);
+            self.had_loss |= result.had_loss;
             self.check = self.check.take().or(result.check);
         }
     }
 
     fn merge(&mut self, other: Self) {
+        self.had_loss |= other.had_loss;
         self.reach.acknowledged.extend(other.reach.acknowledged);
         self.reach.unacknowledged.extend(other.reach.unacknowledged);
         self.members.extend(other.members);

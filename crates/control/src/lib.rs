@@ -25,7 +25,11 @@ pub mod store;
 mod stream;
 mod views;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Context;
 use audit::Audit;
@@ -70,6 +74,7 @@ pub struct Settings {
 
 pub struct Control {
     store: Store,
+    store_answered: parking_lot::Mutex<Option<Instant>>,
     root: Arc<Root>,
     settings: Settings,
     founders: Vec<String>,
@@ -101,6 +106,7 @@ impl Control {
             (oidc.map(Login::new), Default::default());
         Ok(Arc::new(Self {
             store,
+            store_answered: None.into(),
             root,
             settings,
             founders,
@@ -138,7 +144,7 @@ impl Control {
                 self.follow_shadows_forever(),
                 self.tend_approvals_forever(),
                 self.deliver_forever(),
-                self.publications.poll_forever(&self.store),
+                self.publications.poll_forever(&self.store, || *self.store_answered.lock() = Some(Instant::now())),
                 self.keep_registry_forever()
             );
             anyhow::Ok(())
@@ -168,6 +174,10 @@ impl Control {
     pub fn measure(self: &Arc<Self>, meter: &Meter) {
         let gauge = |name, what, read: fn(&Self) -> u64| engine::gauge(meter, name, what, self, read);
         gauge("pawlgate.control.spool.bytes", "Records that wait for the store", |node| node.audit.run.spool.backlog());
+        gauge("pawlgate.control.spool.limit.bytes", "What the spool can hold", |node| node.settings.spool_bytes);
+        gauge("pawlgate.control.store.up", "1 if the store has answered in the last five seconds", |node| {
+            node.store_answered.lock().is_some_and(|at| at.elapsed().as_secs() < 5).into()
+        });
         gauge("pawlgate.control.enforcers", "Enforcers connected to this node", |node| node.fleet.nodes().len() as u64);
         gauge("pawlgate.control.quorum", "1 if it is in touch with a quorum", |node| node.views.has_quorum().into());
         gauge("pawlgate.control.leader", "1 if it leads", |node| node.group.leads().into());

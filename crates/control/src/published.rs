@@ -72,9 +72,9 @@ impl Publications {
     }
 
     /// Of every policy, and not only of those with enforcers here: others may move here while the store is down.
-    pub(crate) async fn poll_forever(&self, store: &Store) {
+    pub(crate) async fn poll_forever(&self, store: &Store, answered: impl Fn()) {
         loop {
-            for policy in store.policies().await.unwrap_or_default() {
+            for policy in store.policies().await.inspect(|_| answered()).unwrap_or_default() {
                 self.refresh(store, &policy).await.ok();
             }
             tokio::time::sleep(POLL_EVERY).await;

@@ -26,9 +26,9 @@ impl Health {
     }
 
     pub(crate) fn unready(&self) -> Option<&'static str> {
-        if self.gateway.active.live().is_none() {
-            Some("no policy yet")
-        } else if !self.gateway.engine.ledger().is_up() {
+        let Some(live) = self.gateway.active.live() else { return Some("no policy yet") };
+        // A node that can serve reads must stay in its balancer.
+        if !self.gateway.engine.ledger().is_up() && !live.revision.policy.reads_without_ledger {
             Some("the ledger does not answer")
         } else {
             (!self.gateway.active.has_tried_upstreams()).then_some("still trying the upstreams")

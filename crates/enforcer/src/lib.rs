@@ -20,7 +20,7 @@ use opentelemetry::metrics::Meter;
 use records::Spooled;
 use spool::Run;
 use tokio::time::timeout;
-use tonic::transport::Channel;
+use tonic::{Status, transport::Channel};
 use tower::ServiceExt;
 use upstream::{Launcher, Outbound, Secrets};
 
@@ -70,7 +70,7 @@ impl Enforcer {
     pub async fn open(mut config: Config) -> Result<Arc<Self>> {
         let run = Run::open(&config.data.join("spool"), config.spool_bytes).context("cannot open the audit spool")?;
         let ledger = match &config.redis {
-            Some(url) => Ledger::redis(url, &config.extra_roots, None)?,
+            Some(url) => Ledger::redis(url, &config.extra_roots, Some(&config.data.join("marks")), None)?,
             None => Ledger::local(Some(&config.data.join("ledger")), None).context("cannot open the ledger")?,
         };
         if let Err(error @ ledger::Error::Unsuitable(_)) = ledger.check().await {
@@ -124,7 +124,9 @@ impl Enforcer {
 
     /// Follows the control plane. Returns only if that turns the node away for good.
     pub async fn run(&self) -> anyhow::Error {
-        let background = async { tokio::join!(self.gateway.run(), self.health.report(), self.record_counts_forever()) };
+        let background = async {
+            tokio::join!(self.gateway.run(), self.health.report(), self.record_counts_forever(), self.report_losses())
+        };
         tokio::select! {
             error = self.link.run() => {
                 self.records.mark(true);
@@ -150,7 +152,23 @@ impl Enforcer {
             _ => {}
         }
         request.extensions_mut().insert(api::Source(address));
-        let Ok(response) = self.router.clone().oneshot(request).await;
+        let (head, body) = request.into_parts();
+        let is_unary = head.uri.path().starts_with("/pawlgate.v1.") && !head.uri.path().ends_with("/Decide");
+        let body = match is_unary {
+            false => Body::new(body),
+            true => match self.gateway.whole_message(body).await {
+                Ok(message) => message.into(),
+                Err(StatusCode::PAYLOAD_TOO_LARGE) => {
+                    return Status::out_of_range(format!(
+                        "a request may have at most {} bytes",
+                        self.gateway.max_request_bytes
+                    ))
+                    .into_http();
+                }
+                Err(_) => return Status::deadline_exceeded("the request comes too slowly, or ended early").into_http(),
+            },
+        };
+        let Ok(response) = self.router.clone().oneshot(Request::from_parts(head, body)).await;
         response
     }
 
@@ -180,6 +198,8 @@ impl Enforcer {
     /// Hands the last records to the control plane, while [`Self::run`] goes on. What is left waits on disk.
     pub async fn drain(&self) {
         self.gateway.active.sweep(true);
+        // The next process learns from this what Redis must still hold.
+        timeout(DRAIN, self.gateway.engine.ledger().check()).await.ok();
         self.record_counts();
         self.records.mark(true);
         let mut backlog = u64::MAX;
@@ -198,9 +218,15 @@ impl Enforcer {
         gauge("pawlgate.enforcer.spool.bytes", "Records that wait for the control plane", |node| {
             node.records.run.spool.backlog()
         });
+        gauge("pawlgate.enforcer.spool.limit.bytes", "What the spool can hold", |node| {
+            node.records.run.spool.capacity()
+        });
         gauge("pawlgate.enforcer.calls", "Calls in progress", |node| node.gateway.engine.calls_in_progress() as u64);
         gauge("pawlgate.enforcer.ledger.up", "1 if the ledger answers", |node| {
             node.gateway.engine.ledger().is_up().into()
+        });
+        gauge("pawlgate.enforcer.ledger.lost", "1 while a loss of writes is not acknowledged", |node| {
+            node.gateway.engine.ledger().has_lost_writes().into()
         });
         gauge("pawlgate.enforcer.control.up", "1 if a control node is connected", |node| node.link.is_up().into());
         gauge("pawlgate.enforcer.policy.version", "The latest version applied", |node| {
@@ -212,6 +238,19 @@ impl Enforcer {
         loop {
             tokio::time::sleep(COUNT_FOR).await;
             self.record_counts();
+        }
+    }
+
+    async fn report_losses(&self) {
+        let mut was_lost = false;
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            let is_lost = self.gateway.engine.ledger().has_lost_writes();
+            match (std::mem::replace(&mut was_lost, is_lost), is_lost) {
+            (false, true) => self.records.raise("Redis has lost writes: limits, budgets, taint and idempotency keys may be forgotten. Calls that are not reads need approval until `pawlgate acknowledge-loss`"),
+            (true, false) => tracing::info!("the loss of writes is acknowledged"),
+            _ => {}
+        }
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{io, pin::Pin, time::UNIX_EPOCH};
 
-use api::{Decision, Milestone, Record, record::Event};
+use api::{Decision, Milestone, Notice, Record, record::Event};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use prost::Message;
@@ -25,9 +25,15 @@ impl Spooled {
 
     /// Records the beginning of the run, or its end.
     pub(crate) fn mark(&self, is_closing: bool) {
-        let at_us = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64;
-        let milestone = Event::Milestone(Milestone { at_us, is_closing, follows: self.run.follows });
+        let milestone = Event::Milestone(Milestone { at_us: now_us(), is_closing, follows: self.run.follows });
         self.push(Room::Reserved, milestone).and_then(|end| self.run.spool.write(end)).ok();
+    }
+
+    /// An alert that concerns no call.
+    pub(crate) fn raise(&self, text: &str) {
+        tracing::error!("{text}");
+        self.push(Room::Reserved, Event::Notice(Notice { at_us: now_us(), text: text.into(), ..Notice::default() }))
+            .ok();
     }
 
     /// Those that would take the room of calls that run go on counting.
@@ -83,4 +89,8 @@ impl engine::Records for Spooled {
     fn sync(&self, position: u64) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send + '_>> {
         Box::pin(self.run.spool.synced(position))
     }
+}
+
+fn now_us() -> i64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }

@@ -144,8 +144,12 @@ impl Engine {
         for (limit, wanted) in &admission.slots {
             if journey.slots.iter().all(|slot| slot.key() != wanted.key) {
                 let queue_size = if case.is_observed() { 0 } else { wanted.queue_size };
-                let slot =
-                    self.ledger.slot(Wanted { queue_size, ..*wanted }).await.map_err(|no| no_slot(limit, &no))?;
+                let asked = self.ask_ledger(
+                    case,
+                    |ledger| ledger.slot(Wanted { queue_size, ..*wanted }),
+                    |no| *no == NoSlot::Unavailable,
+                );
+                let slot = asked.await.0.map_err(|no| no_slot(limit, &no))?;
                 let has_waited = slot.has_waited;
                 journey.slots.push(slot);
                 if has_waited {

@@ -1,6 +1,9 @@
 //! The pipeline, written once for every door. A door turns its request into a [`Call`], and the
 //! answer into its own wire format; all that is decided is decided here.
 
+// The futures of the pipeline nest deeper than the default lets the compiler prove `Send`.
+#![recursion_limit = "256"]
+
 mod admission;
 mod alerts;
 mod approval;
@@ -22,6 +25,7 @@ mod idempotency;
 mod journey;
 mod load;
 mod notes;
+mod outage;
 mod permit;
 mod provenance;
 mod records;
@@ -76,6 +80,7 @@ pub const ROUND_MS: u64 = 15 * 60_000;
 
 pub struct Engine {
     ledger: Ledger,
+    spare: std::sync::OnceLock<Ledger>,
     records: Arc<dyn Records>,
     telemetry: Telemetry,
     strangers: Strangers,
@@ -121,6 +126,7 @@ impl Engine {
         let ((strangers, alerts, halts, revoked, breakers, retries), load) = (Default::default(), Load::new(max_calls));
         Self {
             ledger,
+            spare: Default::default(),
             records,
             telemetry,
             strangers,

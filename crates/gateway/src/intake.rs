@@ -1,6 +1,6 @@
 //! What the HTTP doors do first.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use engine::{About, Door, Parent};
@@ -8,12 +8,22 @@ use http::{HeaderMap, StatusCode, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body as _, Incoming};
 use identity::Caller;
+use tokio::time::{Instant, timeout_at};
 
 use crate::{Gateway, Live, fault::Fault};
+
+/// A body has this long to come, and a second more for each [`SLOWEST_BYTES`] that have.
+const PATIENCE: Duration = Duration::from_secs(10);
+const SLOWEST_BYTES: u64 = 16 << 10;
 
 impl Gateway {
     pub(crate) fn live(&self) -> Result<Arc<Live>, Fault> {
         self.active.live().ok_or_else(|| Fault::new(StatusCode::SERVICE_UNAVAILABLE, "this enforcer has no policy yet"))
+    }
+
+    /// For a gRPC request of one message, which has five bytes before it.
+    pub async fn whole_message(&self, incoming: Incoming) -> Result<Bytes, StatusCode> {
+        body(incoming, self.max_request_bytes + 5).await.map_err(|fault| fault.status)
     }
 
     /// Anthropic's SDKs send their key as `x-api-key`.
@@ -37,10 +47,20 @@ pub(crate) async fn body(body: Incoming, max: usize) -> Result<Bytes, Fault> {
     if body.size_hint().lower() > max as u64 {
         return Err(too_large());
     }
-    match Limited::new(body, max).collect().await {
-        Ok(body) => Ok(body.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(_) => Err(Fault::invalid("the request ended early")),
+    let (mut body, mut first, mut all, began) = (Limited::new(body, max), Bytes::new(), Vec::new(), Instant::now());
+    loop {
+        let due = began + PATIENCE + Duration::from_secs(first.len().max(all.len()) as u64 / SLOWEST_BYTES);
+        match timeout_at(due, body.frame()).await {
+            Ok(None) => return Ok(if all.is_empty() { first } else { all.into() }),
+            // Later pieces are copied, since each may hold on to a whole buffer.
+            Ok(Some(Ok(frame))) => match frame.into_data().unwrap_or_default() {
+                data if first.is_empty() && all.is_empty() => first = data,
+                data => [std::mem::take(&mut first), data].iter().for_each(|piece| all.extend_from_slice(piece)),
+            },
+            Ok(Some(Err(error))) if error.is::<LengthLimitError>() => return Err(too_large()),
+            Ok(Some(Err(_))) => return Err(Fault::invalid("the request ended early")),
+            Err(_) => return Err(Fault::new(StatusCode::REQUEST_TIMEOUT, "the request comes too slowly")),
+        }
     }
 }
 

@@ -69,12 +69,13 @@ impl Ledger {
         Self(Backend::Local(Arc::new(Local::scratch(earlier, clock, Arc::clone(&inbox)))), inbox)
     }
 
-    /// A ledger in the Redis or Redis Cluster at `url`, on Redis's clock unless one is given.
+    /// A ledger in the Redis, Redis Cluster or sentinels' primary at `url`, on Redis's clock unless one is given.
     /// For TLS it trusts `roots`, which are in PEM, or the system's if there are none.
-    /// It connects in the background, and again whenever it must.
-    pub fn redis(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
+    /// It connects in the background, and again whenever it must. In the file `marks` it leaves what the next process
+    /// needs to notice that Redis has lost writes meanwhile.
+    pub fn redis(url: &str, roots: &[u8], marks: Option<&Path>, clock: Option<Clock>) -> Result<Self, Error> {
         let inbox = Arc::new(Inbox::default());
-        Ok(Self(Backend::Redis(Arc::new(Redis::start(url, roots, clock, Arc::clone(&inbox))?)), inbox))
+        Ok(Self(Backend::Redis(Arc::new(Redis::start(url, roots, marks, clock, Arc::clone(&inbox))?)), inbox))
     }
 
     /// Applies every operation of `step`, or none. Dropping the future gives back what it spent.
@@ -84,16 +85,17 @@ impl Ledger {
 
     /// What [`Self::apply`] would answer now. Only counters and turns have readings, and those are from before the step.
     pub async fn peek(&self, step: &Arc<Step>) -> Result<Verdict, Error> {
-        self.peek_stamped(step, &mut Stamp::default()).await
+        self.judge(step, false).await.map(|(verdict, _)| verdict)
+    }
+
+    /// [`Self::apply`], or without `spends` [`Self::peek`], and when the ledger judged it.
+    pub async fn judge(&self, step: &Arc<Step>, spends: bool) -> Result<(Verdict, Stamp), Error> {
+        self.run(if spends { Mode::Apply } else { Mode::Peek }, step).await
     }
 
     /// [`Self::apply`], which also sets `stamp` if the ledger answers.
     pub async fn apply_stamped(&self, step: &Arc<Step>, stamp: &mut Stamp) -> Result<Verdict, Error> {
         self.run(Mode::Apply, step).await.map(|(verdict, at)| (verdict, *stamp = at).0)
-    }
-
-    pub async fn peek_stamped(&self, step: &Arc<Step>, stamp: &mut Stamp) -> Result<Verdict, Error> {
-        self.run(Mode::Peek, step).await.map(|(verdict, at)| (verdict, *stamp = at).0)
     }
 
     /// Gives back what `step` spent, if that was within the last minute. After an error Redis is
@@ -147,6 +149,20 @@ impl Ledger {
         match &self.0 {
             Backend::Local(_) => true,
             Backend::Redis(redis) => redis.is_up(),
+        }
+    }
+
+    /// Whether any node has seen Redis lose what it had acknowledged, since [`Self::acknowledge_loss`].
+    pub fn has_lost_writes(&self) -> bool {
+        matches!(&self.0, Backend::Redis(redis) if redis.has_lost_writes())
+    }
+
+    /// Returns whether there was one.
+    pub async fn acknowledge_loss(&self) -> Result<bool, Error> {
+        self.check().await?;
+        match &self.0 {
+            Backend::Redis(redis) if redis.has_lost_writes() => redis.acknowledge_loss().await.map(|()| true),
+            _ => Ok(false),
         }
     }
 

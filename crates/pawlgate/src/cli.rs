@@ -54,6 +54,8 @@ pub(crate) enum Command {
     Halts(operator::Connection),
     /// Lift a halt, or revive conversations that a policy stopped
     Resume(operator::halts::ResumeArgs),
+    /// Let calls run without approval again, after Redis has lost writes
+    AcknowledgeLoss(operator::halts::LossArgs),
     /// List, open and reset the breakers of tools
     Breakers(operator::breakers::Args),
     /// Show what is left of token budgets, and top one up
@@ -70,9 +72,17 @@ pub(crate) enum Command {
     Audit(operator::audit::Args),
     /// Say what a policy would have made of recorded calls
     Replay(replay::Args),
+    /// Print the script with which a shell completes commands
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
+    pub(crate) fn completions(shell: clap_complete::Shell) -> Vec<u8> {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Self::command(), "pawlgate", &mut script);
+        script
+    }
+
     pub(crate) fn from_environment() -> Self {
         Self::from_arg_matches(&with_variables(Self::command()).get_matches()).unwrap_or_else(|error| error.exit())
     }

@@ -67,6 +67,8 @@ fn main() -> ExitCode {
 async fn execute(cli: Cli) -> Result<ExitCode> {
     let output = Output { json: cli.json };
     match cli.command {
+        Command::Completions { shell } => std::io::Write::write_all(&mut std::io::stdout(), &Cli::completions(shell))?,
+        Command::AcknowledgeLoss(args) => operator::halts::acknowledge_loss(args, output).await?,
         Command::Demo(args) => demo::play(args, output).await?,
         Command::Init(args) => init::execute(args, output).await?,
         Command::Connect(args) => connect::execute(args).await?,

@@ -63,6 +63,7 @@ pub const MAX_TOOL_NAME: usize = 256;
 pub struct Policy {
     pub name: String,
     pub mode: Mode,
+    pub reads_without_ledger: bool,
     pub identity: Identity,
     pub upstreams: Vec<Upstream>,
     pub conversation: Conversation,

@@ -176,6 +176,10 @@ impl Spool {
         self.state.lock().segments.acknowledged()
     }
 
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
     /// How many bytes are not yet acknowledged.
     pub fn backlog(&self) -> u64 {
         let state = self.state.lock();

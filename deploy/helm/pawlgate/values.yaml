@@ -29,7 +29,7 @@ tls:
   enforcerSecret: ""
   # A cert-manager issuer that fills those two, such as {kind: ClusterIssuer, name: internal-ca}.
   issuerRef: {}
-  # A ConfigMap whose `ca.crt` is trusted in place of theirs. It must hold Redis's authority, if Redis uses TLS.
+  # A ConfigMap whose `ca.crt` is trusted in place of theirs. It must hold Redis's authority too, if that is a private one.
   caConfigMap: ""
 
 monitoring:

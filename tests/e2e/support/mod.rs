@@ -13,14 +13,15 @@ use std::{
 pub(crate) use agent::{Agent, Answer, Grpc, http};
 pub(crate) use issuer::{Issuer, Key};
 pub(crate) use provider::{APIS, CHAT, MESSAGES, Provider, RESPONSES};
-pub(crate) use proxy::Proxy;
+pub(crate) use proxy::{Flow, Proxy};
 use serde_json::Value;
 pub(crate) use solo::Solo;
 use testbed::{Cluster, Pawlgate, Postgres, Redis};
-pub(crate) use upstream::{Era, Upstream};
+pub(crate) use upstream::{Era, Received, Upstream};
 
 pub(crate) fn pawlgate() -> Pawlgate {
-    Pawlgate::new(Path::new(env!("CARGO_BIN_EXE_pawlgate"))).unwrap()
+    Pawlgate::new(std::env::var("PAWLGATE_BINARY").as_deref().unwrap_or(env!("CARGO_BIN_EXE_pawlgate")).as_ref())
+        .unwrap()
 }
 
 pub(crate) fn postgres() -> Postgres {

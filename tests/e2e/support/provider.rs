@@ -83,7 +83,7 @@ impl Provider {
 
 async fn answer(State(provider): State<Arc<Provider>>, uri: Uri, headers: HeaderMap, text: String) -> Response {
     let json: Value = serde_json::from_str(&text).unwrap();
-    provider.received.lock().push(Received { headers, text, json: json.clone() });
+    provider.received.lock().push(Received { at: std::time::Instant::now(), headers, text, json: json.clone() });
     let mock = json.get("mock").cloned().or_else(|| provider.script.lock().pop_front()).unwrap_or_default();
     if let Some(status) = mock["status"].as_u64() {
         return (

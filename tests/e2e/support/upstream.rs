@@ -24,6 +24,7 @@ pub(crate) enum Era {
 
 #[derive(Clone)]
 pub(crate) struct Received {
+    pub(crate) at: std::time::Instant,
     pub(crate) headers: HeaderMap,
     pub(crate) text: String,
     pub(crate) json: Value,
@@ -219,7 +220,12 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
             )
         }
         "tools/call" => {
-            upstream.shared.calls.lock().push(Received { headers: headers.clone(), text, json: json.clone() });
+            upstream.shared.calls.lock().push(Received {
+                at: std::time::Instant::now(),
+                headers: headers.clone(),
+                text,
+                json: json.clone(),
+            });
             match params["arguments"]["act"].as_str() {
                 Some("ask") if params["requestState"] == "theirs" => upstream.call(id, &json!({})).await,
                 Some("echo") => {

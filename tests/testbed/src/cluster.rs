@@ -131,9 +131,11 @@ impl Cluster {
         ports: &[u16],
         policy: &str,
     ) -> Result<Self> {
-        let mut secret = [0; 48];
-        fs::File::open("/dev/urandom")?.read_exact(&mut secret)?;
-        fs::write(pawlgate.path("secret"), secret)?;
+        if !pawlgate.path("secret").exists() {
+            let mut secret = [0; 48];
+            fs::File::open("/dev/urandom")?.read_exact(&mut secret)?;
+            fs::write(pawlgate.path("secret"), secret)?;
+        }
         let urls = ports.iter().map(|port| format!("http://127.0.0.1:{port}")).collect::<Vec<_>>().join(",");
         let token = pawlgate.run(&["control", "admin-token", "--secret-file", "secret"])?;
         pawlgate.env.extend([

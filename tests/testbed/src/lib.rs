@@ -18,7 +18,7 @@ pub use cluster::{Cluster, Node, Pawlgate};
 pub use feeder::{Feeder, id_at};
 pub use postgres::Postgres;
 pub use process::{Process, find_program};
-pub use redis::{Redis, RedisCluster};
+pub use redis::{Redis, RedisCluster, Sentinel};
 
 /// Generous, since tests run side by side on few cores. Nothing that works waits for it.
 const PATIENCE: Duration = Duration::from_secs(60);

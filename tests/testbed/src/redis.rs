@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use redis::{Connection, FromRedisValue};
 use tempfile::TempDir;
 
@@ -21,17 +21,31 @@ impl Redis {
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
 
-    /// `settings` are `redis-server`'s own flags.
+    /// `settings` are the server's own flags. The variable `REDIS_SERVER` names another program, such as Valkey.
     pub fn start(settings: &[&str]) -> Result<Self> {
         let (folder, port) = (tempfile::Builder::new().prefix("pawlgate-redis-").tempdir()?, free_port());
-        let mut server = Command::new(find_program("redis-server")?);
+        // A sentinel needs a file that it can write.
+        std::fs::write(folder.path().join("redis.conf"), "")?;
+        let mut server =
+            Command::new(find_program(std::env::var("REDIS_SERVER").as_deref().unwrap_or("redis-server"))?);
         server
             .current_dir(folder.path())
-            .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""])
+            .arg("redis.conf")
+            .args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", "", "--repl-diskless-sync-delay", "0"])
             .args(settings);
         let mut process = Process::spawn(server, &folder.path().join("log"))?;
-        process.wait_until(|process| process.log().to_lowercase().contains("ready to accept connections"))?;
+        process.wait_until(|process| {
+            ["ready to accept connections", "sentinel id is"]
+                .iter()
+                .any(|line| process.log().to_lowercase().contains(line))
+        })?;
         Ok(Self { url: format!("redis://127.0.0.1:{port}"), port, process, _folder: folder })
+    }
+
+    fn wait_for_copy(&self) -> Result<()> {
+        wait_for("a replica", || {
+            Ok(self.query::<String>("INFO replication")?.contains("master_link_status:up").then_some(()))
+        })
     }
 
     pub fn connect(&self) -> Result<Connection> {
@@ -51,11 +65,36 @@ pub struct RedisCluster {
 }
 
 impl RedisCluster {
+    fn node(bus: &str) -> Result<Redis> {
+        Redis::start(&["--cluster-enabled", "yes", "--cluster-port", bus, "--cluster-node-timeout", "3000"])
+    }
+
+    /// Adds a replica of the first node, which takes over if that dies.
+    pub fn add_replica(&mut self) -> Result<()> {
+        let (bus, id) =
+            (free_port().to_string(), self.nodes.first().context("no node")?.query::<String>("CLUSTER MYID")?);
+        let replica = Self::node(&bus)?;
+        self.nodes
+            .iter()
+            .try_for_each(|node| node.query::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", replica.port)))?;
+        wait_for("the replica to know its primary", || {
+            Ok(replica.query::<()>(&format!("CLUSTER REPLICATE {id}")).ok())
+        })?;
+        replica.wait_for_copy()?;
+        for node in &self.nodes {
+            wait_for("all to know the replica", || {
+                Ok(node.query::<String>("CLUSTER NODES")?.contains("slave").then_some(()))
+            })?;
+        }
+        self.nodes.push(replica);
+        Ok(())
+    }
+
     pub fn start() -> Result<Self> {
         let (mut nodes, mut meet) = (Vec::new(), None::<String>);
         for slots in ["0 5000", "5001 11000", "11001 16383"] {
             let bus = free_port().to_string();
-            let node = Redis::start(&["--cluster-enabled", "yes", "--cluster-port", &bus])?;
+            let node = Self::node(&bus)?;
             node.query::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"))?;
             match &meet {
                 Some(first) => node.query::<()>(first)?,
@@ -69,5 +108,31 @@ impl RedisCluster {
             })?;
         }
         Ok(Self { url: nodes.first().map(|node| node.url.clone()).unwrap_or_default(), nodes })
+    }
+}
+
+/// A primary, its replica, and one sentinel.
+pub struct Sentinel {
+    pub url: String,
+    pub primary: Redis,
+    _others: [Redis; 2],
+}
+
+impl Sentinel {
+    pub fn start() -> Result<Self> {
+        let primary = Redis::start(&[])?;
+        let replica = Redis::start(&["--replicaof", "127.0.0.1", &primary.port.to_string()])?;
+        replica.wait_for_copy()?;
+        let sentinel = Redis::start(&["--sentinel"])?;
+        sentinel.query::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", primary.port))?;
+        sentinel.query::<()>("SENTINEL SET main down-after-milliseconds 3000 failover-timeout 5000")?;
+        wait_for("the sentinel", || {
+            Ok(format!("{:?}", sentinel.query::<redis::Value>("SENTINEL REPLICAS main")?)
+                .contains("\"ok\"")
+                .then_some(()))
+        })?;
+        // The first is dead, as any may be.
+        let url = format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port);
+        Ok(Self { url, primary, _others: [replica, sentinel] })
     }
 }

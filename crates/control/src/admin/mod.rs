@@ -96,6 +96,7 @@ methods! {
     list_halts(ListHaltsRequest) -> ListHaltsResponse: Read, Own;
     resume(ResumeRequest) -> ResumeResponse: Operate, Own;
     list_breakers(ListBreakersRequest) -> ListBreakersResponse: Read, Own;
+    acknowledge_loss(AcknowledgeLossRequest) -> AcknowledgeLossResponse: Operate, All;
     set_breaker(SetBreakerRequest) -> SetBreakerResponse: Operate, All;
 
     list_budgets(ListBudgetsRequest) -> ListBudgetsResponse: Read, Own;

@@ -82,6 +82,21 @@ impl Session {
         Ok(ResumeResponse { remaining: self.visible_halts(), ..response })
     }
 
+    pub(super) async fn acknowledge_loss(
+        self,
+        request: AcknowledgeLossRequest,
+    ) -> Result<AcknowledgeLossResponse, Status> {
+        require_short([&request.reason])?;
+        let found = self.control.everywhere(Job::AcknowledgeLoss).await;
+        if found.had_loss {
+            self.note("acknowledge-loss", request.reason);
+        }
+        match found.errors.first().map(String::as_str).or((found.searched == 0).then_some("no enforcer is connected")) {
+            Some(error) => Err(Status::unavailable(format!("Redis cannot be told: {error}"))),
+            None => Ok(AcknowledgeLossResponse { had_loss: found.had_loss }),
+        }
+    }
+
     pub(super) async fn list_breakers(self, request: ListBreakersRequest) -> Result<ListBreakersResponse, Status> {
         let state = self.control.group.current();
         let policies =

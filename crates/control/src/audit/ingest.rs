@@ -165,6 +165,8 @@ fn notices(arrivals: &[Arrival]) -> Vec<Notice> {
                     outbox::alert(policy, what, format!("{what} (see `pawlgate audit show {call}`)"), outcome.at_us)
                 })),
                 Some(Event::Notice(notice)) if policy.is_empty() => notices.push(notice.clone()),
+                // An enforcer can raise an alert only under its own policy.
+                Some(Event::Notice(it)) => notices.push(outbox::alert(policy, &it.text, it.text.clone(), it.at_us)),
                 _ => {}
             }
         }

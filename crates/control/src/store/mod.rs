@@ -72,12 +72,12 @@ impl Store {
     /// store cannot be reached, which may pass.
     pub async fn migrate(&self) -> anyhow::Result<anyhow::Result<()>> {
         let migrated = match &self.0 {
-            Pool::Sqlite(pool) => sqlx::migrate!("../../migrations/sqlite").run(pool).await,
+            Pool::Sqlite(pool) => sqlx::migrate!("./migrations/sqlite").run(pool).await,
             // On a connection of its own, whose error names the cause where a pool's would only say that it timed out.
             Pool::Postgres(pool) => match tokio::time::timeout(ACQUIRE_TIMEOUT, pool.connect_options().connect()).await
             {
                 Ok(Ok(mut connection)) => {
-                    sqlx::migrate!("../../migrations/postgres").run_direct(None, &mut connection, false).await
+                    sqlx::migrate!("./migrations/postgres").run_direct(None, &mut connection, false).await
                 }
                 Ok(Err(error)) => {
                     let cause =

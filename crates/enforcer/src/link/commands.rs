@@ -19,6 +19,10 @@ async fn carry_out(command: Command, gateway: &Arc<Gateway>, shipper: &Shipper) 
     let mut result = CommandResult { id: command.id, ..CommandResult::default() };
     match (command.command, gateway.active.live()) {
         (Some(Kind::Flush(_)), _) => shipper.flushed().await,
+        (Some(Kind::AcknowledgeLoss(_)), _) => match gateway.engine.ledger().acknowledge_loss().await {
+            Ok(had_loss) => result.had_loss = had_loss,
+            Err(error) => result.error = error.to_string(),
+        },
         (Some(Kind::Resume(filter)), Some(live)) => match gateway.engine.resume(&live.revision, &filter).await {
             Ok(resumed) => result.resumed = resumed,
             Err(error) => result.error = error.to_string(),

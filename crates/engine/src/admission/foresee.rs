@@ -48,6 +48,7 @@ impl Admission<'_> {
             });
             read = self.peek(engine, case, is_meant, heard).await;
         }
+        self.follows_loss = engine.asks_after_loss(case);
         self.weigh(engine, case, &read?, heard).map_err(Stop::Refused)
     }
 
@@ -80,7 +81,12 @@ impl Admission<'_> {
     ) -> Result<Readings, Stop> {
         let mut step = Step::clone(&self.step);
         step.ops.push(risk::refusal(&self.policy.name, case.conversation.key));
-        self.read(engine.ledger.peek_stamped(&Arc::new(step), &mut heard.stamp).await, is_meant.then_some(engine))
+        let step = Arc::new(step);
+        self.read(
+            engine.ask_ledger(case, |ledger| ledger.judge(&step, false), |_| true).await.0,
+            heard,
+            is_meant.then_some(engine),
+        )
     }
 
     fn amend(&mut self, amend: impl Fn(&mut Op)) {

@@ -37,6 +37,7 @@ pub(crate) struct Admission<'a> {
     pub(crate) asks: Vec<&'a Ask>,
     /// An earlier try may have taken effect.
     pub(crate) is_unsure: bool,
+    pub(crate) follows_loss: bool,
     pub(crate) doubt: Option<Doubt>,
     /// Why the `assistant_model` could not tie it to what the user asked.
     pub(crate) strays: Option<String>,
@@ -173,6 +174,7 @@ impl<'a> Admission<'a> {
             suspects,
             asks,
             is_unsure: false,
+            follows_loss: false,
             doubt: None,
             strays: None,
             risk: Risk::default(),
@@ -186,7 +188,11 @@ impl<'a> Admission<'a> {
         case: &Case<'_>,
         heard: &mut Heard,
     ) -> Result<Admitted<'e>, Stop> {
-        let readings = self.read(engine.ledger.apply_stamped(&self.step, &mut heard.stamp).await, Some(engine))?;
+        if !self.follows_loss && engine.asks_after_loss(case) {
+            return Err(Stop::Doubt);
+        }
+        let (answer, ledger) = engine.ask_ledger(case, |ledger| ledger.judge(&self.step, true), |_| true).await;
+        let readings = self.read(answer, heard, Some(engine))?;
         let past = self.past(&readings);
         let was_failing = past.failures > 0;
         let mut alerts: Vec<_> =
@@ -194,7 +200,7 @@ impl<'a> Admission<'a> {
         let doubt = self.judge(case, past, heard).ok().flatten().filter(|_| self.tool.provenance == Provenance::Alert);
         alerts.extend(doubt.map(|doubt| doubt.alert(self.name)));
         Ok(Admitted {
-            spent: Spent(&engine.ledger, [Some(Arc::clone(&self.step)), None]),
+            spent: Spent(ledger, [Some(Arc::clone(&self.step)), None]),
             settlement: Settlement { was_failing, ..self.settlement.clone() },
             alerts,
             readings,
@@ -225,8 +231,13 @@ impl<'a> Admission<'a> {
         self.settlement.claim.is_some().into()
     }
 
-    fn read(&self, verdict: Result<Verdict, ledger::Error>, tripping: Option<&Engine>) -> Result<Readings, Stop> {
-        let refused = match verdict {
+    fn read(
+        &self,
+        answer: Result<(Verdict, Stamp), ledger::Error>,
+        heard: &mut Heard,
+        tripping: Option<&Engine>,
+    ) -> Result<Readings, Stop> {
+        let refused = match answer.map(|(verdict, stamp)| (verdict, heard.stamp = stamp).0) {
             Ok(Verdict::Applied(readings)) => return Ok(readings),
             Ok(Verdict::Refused(refused)) => refused,
             Ok(Verdict::Void) | Err(_) => return Err(Stop::Refused(Refusal::unavailable("ledger"))),

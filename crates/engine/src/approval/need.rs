@@ -4,7 +4,7 @@ use api::{Approval, Filing, RiskPart, Unvouched};
 use policy::Tool;
 
 use super::{Answer, FiledCall, wait::Wait};
-use crate::{Code, Engine, Refusal, admission::Admission, canonical, case::Case, screening};
+use crate::{Code, Engine, Refusal, admission::Admission, canonical, case::Case, outage, refusal::Cause, screening};
 
 /// An approver must see all that they approve.
 const MAX_ARGUMENTS: usize = 1 << 20;
@@ -26,6 +26,7 @@ impl<'a> Need<'a> {
         let own = [
             (*is_unsure, "idempotency"),
             (doubt.is_some(), "provenance"),
+            (admission.follows_loss, outage::RULE),
             (admission.strays.is_some(), crate::assistant::RULE),
             (admission.asks_of_injection(case).is_some(), screening::RULE),
         ];
@@ -54,7 +55,9 @@ impl<'a> Need<'a> {
             attendant: case.call.attendant,
             hold: case.revision.policy.approvals.hold,
             binding: binding(case, &format!("approval {is_unsure} {}", tool.runs_on_approval), bound),
-            pending: Refusal::new(Code::ApprovalPending, rule, message).retry_after(5000),
+            pending: Refusal::new(Code::ApprovalPending, rule, message)
+                .retry_after(5000)
+                .because_of(if rule == outage::RULE { Cause::Circumstance } else { Cause::Policy }),
             warns_of_repeat: !is_unsure,
         };
         Some(Self { case, admission, groups, wait })
@@ -72,6 +75,7 @@ impl<'a> Need<'a> {
         let (mut filing, mut approval) = blank(self.case, tool);
         let question = format!("Allow `{}` with these arguments?\n{}", call.tool, approval.arguments);
         approval.why.extend(is_unsure.then(|| UNSURE.into()));
+        approval.why.extend(self.admission.follows_loss.then(|| outage::WHY.into()));
         approval.why.extend(asks.iter().map(|ask| match &ask.condition {
             Some(condition) => format!("{} asks for approval when {condition}", ask.name),
             None => format!("{} asks for approval", ask.name),

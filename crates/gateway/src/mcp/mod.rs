@@ -87,6 +87,11 @@ pub(crate) async fn serve(gateway: Arc<Gateway>, request: Request<Incoming>, add
     response
 }
 
+/// What `/mcp` makes of a legacy client's message, if that is a request.
+pub fn parse_request(body: &[u8], max_depth: usize) -> Option<upstream::mcp::Request<'_>> {
+    request::parse(body, &HeaderMap::new(), max_depth).ok().flatten().map(|parsed| parsed.request)
+}
+
 /// Checks who is asking before it reads what they ask.
 async fn accept(gateway: Arc<Gateway>, head: Parts, body: Incoming, address: Arc<str>) -> Result<Context, Error> {
     let live = gateway

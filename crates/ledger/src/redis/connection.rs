@@ -5,17 +5,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, InfoDict, IntoConnectionInfo, Pipeline, RedisError,
-    RedisFuture, RedisResult, TlsCertificates, Value,
+    AsyncConnectionConfig, Cmd, ErrorKind, InfoDict, Pipeline, RedisError, RedisFuture, RedisResult, Value,
     aio::{ConnectionLike, MultiplexedConnection},
     cluster::{ClusterClient, ClusterClientBuilder},
     cluster_async::ClusterConnection,
-    io::tcp::TcpSettings,
 };
 use tokio::time::timeout;
 
+use super::{address::Address, loss::Loss, witness::Witness};
 use crate::{Clock, Error};
 
 /// Callers give up sooner. This is when the connection itself is given up.
@@ -36,8 +36,11 @@ enum Slot {
 }
 
 pub(super) struct Link {
-    info: ConnectionInfo,
-    tls: Option<TlsCertificates>,
+    pub(super) address: Address,
+    pub(super) witness: Witness,
+    pub(super) loss: Loss,
+    /// The ids of the primaries' processes, at the last connection.
+    servers: Mutex<Vec<String>>,
     clock: Option<Clock>,
     slot: tokio::sync::Mutex<Slot>,
     is_cluster: OnceLock<bool>,
@@ -48,23 +51,22 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn new(url: &str, roots: &[u8], clock: Option<Clock>) -> Result<Self, Error> {
-        let info =
-            url.into_connection_info().map_err(|error| Error::Unsuitable(format!("not a Redis URL: {error}")))?;
-        let has_own_roots = url.starts_with("rediss:") && !roots.is_empty();
-        Ok(Self {
-            tls: has_own_roots.then(|| TlsCertificates { client_tls: None, root_cert: Some(roots.into()) }),
-            info: info.set_tcp_settings(TcpSettings::default().set_nodelay(true)),
+    pub(super) fn new(address: Address, witness: Witness, clock: Option<Clock>) -> Self {
+        Self {
+            address,
+            witness,
+            loss: Loss::default(),
+            servers: Mutex::default(),
             clock,
             slot: tokio::sync::Mutex::new(Slot::Empty),
             is_cluster: OnceLock::new(),
             is_up: Mutex::default(),
             last_time: Mutex::default(),
-        })
+        }
     }
 
     pub(super) fn is_up(&self) -> bool {
-        *self.is_up.lock() == Some(true)
+        *self.is_up.lock() == Some(true) && self.loss.trusts(Instant::now())
     }
 
     pub(super) async fn is_cluster(&self) -> Result<bool, Error> {
@@ -83,13 +85,6 @@ impl Link {
         self.is_cluster.get() == Some(&true)
     }
 
-    pub(super) fn client(&self) -> RedisResult<Client> {
-        match self.tls.clone() {
-            Some(tls) => Client::build_with_tls(self.info.clone(), tls),
-            None => Client::open(self.info.clone()),
-        }
-    }
-
     pub(super) fn own_time(&self) -> Option<u64> {
         self.clock.as_ref().map(|clock| clock())
     }
@@ -99,7 +94,9 @@ impl Link {
             .or_else(|| self.last_time.lock().map(|(theirs, ours)| theirs + ours.elapsed().as_millis() as u64))
     }
 
-    pub(super) fn saw_time(&self, now: u64) {
+    /// Only a script shows that the ledger is up: a Redis that is full, or a replica, still answers reads.
+    pub(super) fn ran_script(&self, now: u64) {
+        self.note(None);
         *self.last_time.lock() = Some((now, Instant::now()));
     }
 
@@ -111,10 +108,7 @@ impl Link {
         let mut may_retry = true;
         loop {
             match request(self.connection().await?).await {
-                Ok(reply) => {
-                    self.note(None);
-                    return Ok(reply);
-                }
+                Ok(reply) => return Ok(reply),
                 Err(error) => {
                     *self.slot.lock().await = Slot::Empty;
                     if !std::mem::take(&mut may_retry) || !error.is_connection_dropped() {
@@ -134,7 +128,7 @@ impl Link {
             Slot::Failed(at, error) if at.elapsed() < RECONNECT_PAUSE => return Err(error.clone()),
             _ => {}
         }
-        let opened = timeout(2 * TIMEOUT, Box::pin(self.open())).await;
+        let opened = timeout(2 * TIMEOUT, self.open().boxed()).await;
         let opened = opened.unwrap_or_else(|_| Err(Error::Unavailable("connecting to Redis timed out".into())));
         *slot = match &opened {
             Ok(connection) => Slot::Connected(connection.clone()),
@@ -150,21 +144,33 @@ impl Link {
         let failed = |error: RedisError| classify(&error);
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(Some(TIMEOUT)).set_response_timeout(Some(TIMEOUT));
-        let client = self.client().map_err(failed)?;
+        let client = self.address.client().await.map_err(failed)?;
         let mut single = client.get_multiplexed_async_connection_with_config(&config).await.map_err(failed)?;
         let info: InfoDict = redis::cmd("INFO").query_async(&mut single).await.map_err(failed)?;
         check_fitness(&info)?;
         if !*self.is_cluster.get_or_init(|| info.get::<u8>("cluster_enabled") == Some(1)) {
+            self.meet([&info]);
             return Ok(Connection::Single(single));
         }
-        let builder = ClusterClient::builder([self.info.clone()]).tcp_settings(self.info.tcp_settings().clone());
-        let builder = self.tls.clone().into_iter().fold(builder, ClusterClientBuilder::certs);
+        let builder = ClusterClient::builder([client.get_connection_info().clone()])
+            .tcp_settings(client.get_connection_info().tcp_settings().clone());
+        let builder = self.address.tls.clone().into_iter().fold(builder, ClusterClientBuilder::certs);
         let client =
             builder.connection_timeout(TIMEOUT).response_timeout(TIMEOUT).retries(2).build().map_err(failed)?;
         let mut cluster = client.get_async_connection().await.map_err(failed)?;
         let nodes: Vec<(String, InfoDict)> = redis::cmd("INFO").query_async(&mut cluster).await.map_err(failed)?;
         nodes.iter().try_for_each(|(_, info)| check_fitness(info))?;
+        self.meet(nodes.iter().map(|(_, info)| info));
+        self.address.learn(nodes.iter().map(|(address, _)| address.as_str()));
         Ok(Connection::Cluster(cluster))
+    }
+
+    fn meet<'a>(&self, servers: impl IntoIterator<Item = &'a InfoDict>) {
+        let ids = Vec::from_iter(servers.into_iter().filter_map(|info| info.get::<String>("run_id")));
+        let known = std::mem::replace(&mut *self.servers.lock(), ids.clone());
+        if !known.is_empty() && ids.iter().any(|id| !known.contains(id)) {
+            self.loss.meet_another_server();
+        }
     }
 
     /// Logs each change of state once, however many calls meet it.

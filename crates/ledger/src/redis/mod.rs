@@ -3,12 +3,16 @@
 //! Steps that arrive while earlier ones are in flight travel together, in one run of the script.
 //! That costs a lone step nothing, and under load it saves most of the work on both sides.
 
+mod address;
 mod connection;
+mod loss;
 mod queue;
 mod script;
+mod witness;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
+use address::Address;
 use connection::Link;
 use futures_util::{StreamExt, future::join_all};
 use queue::Queue;
@@ -17,6 +21,7 @@ use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
+use witness::Witness;
 
 use crate::{Answer, Clock, Error, Key, Mode, Readings, Refused, Stamp, Step, Verdict, slots::Inbox};
 
@@ -26,13 +31,13 @@ const PATIENCE: Duration = Duration::from_millis(225);
 pub(crate) struct Redis {
     link: Arc<Link>,
     queue: Queue,
-    listener: JoinHandle<()>,
+    tasks: [JoinHandle<()>; 2],
     outbox: mpsc::Sender<(String, String)>,
 }
 
 impl Drop for Redis {
     fn drop(&mut self) {
-        self.listener.abort();
+        self.tasks.iter().for_each(JoinHandle::abort);
     }
 }
 
@@ -44,7 +49,7 @@ fn channel(node: &str) -> String {
 async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
     const QUIET: Duration = Duration::from_secs(5);
     let subscribe = || async {
-        let mut subscription = link.client().ok()?.get_async_pubsub().await.ok()?;
+        let mut subscription = link.address.client().await.ok()?.get_async_pubsub().await.ok()?;
         subscription.subscribe(&[inbox.node.as_str(), crate::mail::EVERYONE].map(channel)).await.ok()?;
         Some(subscription.split())
     };
@@ -63,16 +68,24 @@ async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
 }
 
 impl Redis {
-    pub(crate) fn start(url: &str, roots: &[u8], clock: Option<Clock>, inbox: Arc<Inbox>) -> Result<Self, Error> {
-        let link = Arc::new(Link::new(url, roots, clock)?);
-        let listener = tokio::spawn(listen(Arc::clone(&link), inbox));
+    pub(crate) fn start(
+        url: &str,
+        roots: &[u8],
+        marks: Option<&Path>,
+        clock: Option<Clock>,
+        inbox: Arc<Inbox>,
+    ) -> Result<Self, Error> {
+        let witness = Witness::open(marks).map_err(|error| Error::Unsuitable(error.to_string()))?;
+        let link = Arc::new(Link::new(Address::new(url, roots)?, witness, clock));
+        let tasks =
+            [tokio::spawn(listen(Arc::clone(&link), inbox)), tokio::spawn(loss::look_forever(Arc::clone(&link)))];
         let ((outbox, mut unsent), sending) = (mpsc::channel(10_000), Arc::clone(&link));
         tokio::spawn(async move {
             while let Some((channel, message)) = unsent.recv().await {
                 query::<u64>(&sending, redis::cmd("PUBLISH").arg::<String>(channel).arg::<String>(message)).await.ok();
             }
         });
-        Ok(Self { queue: Queue::start(Arc::clone(&link)), link, listener, outbox })
+        Ok(Self { queue: Queue::start(Arc::clone(&link)), link, tasks, outbox })
     }
 
     pub(crate) fn publish(&self, node: &str, message: String) {
@@ -131,9 +144,7 @@ impl Redis {
     }
 
     pub(crate) async fn roster(&self, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
-        let mut command = redis::cmd("ZREVRANGEBYSCORE");
-        command.arg(key.redis_name().as_slice()).arg("+inf").arg(since_ms).arg("LIMIT").arg(0).arg(crate::MAX_ROSTER);
-        query(&self.link, &command).await
+        roster(&self.link, key, since_ms).await
     }
 
     pub(crate) async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
@@ -143,12 +154,26 @@ impl Redis {
     }
 
     pub(crate) async fn check(&self) -> Result<(), Error> {
-        script::run(&self.link, &[]).await.map(drop)
+        loss::look(&self.link).await
+    }
+
+    pub(crate) fn has_lost_writes(&self) -> bool {
+        self.link.loss.is_open()
+    }
+
+    pub(crate) async fn acknowledge_loss(&self) -> Result<(), Error> {
+        loss::acknowledge(&self.link).await
     }
 
     pub(crate) fn is_up(&self) -> bool {
         self.link.is_up()
     }
+}
+
+async fn roster(link: &Link, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {
+    let mut command = redis::cmd("ZREVRANGEBYSCORE");
+    command.arg(key.redis_name().as_slice()).arg("+inf").arg(since_ms).arg("LIMIT").arg(0).arg(crate::MAX_ROSTER);
+    query(link, &command).await
 }
 
 async fn query<T: redis::FromRedisValue>(link: &Link, command: &redis::Cmd) -> Result<T, Error> {

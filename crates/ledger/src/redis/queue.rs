@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use tokio::{
     sync::{Semaphore, mpsc, oneshot},
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use super::{connection::Link, script};
@@ -21,8 +21,6 @@ const MAX_BATCH: usize = 128;
 const IN_FLIGHT: usize = 2;
 /// Past this many waiting steps, more are refused at once.
 const MAX_WAITING: usize = 65_536;
-/// An idle link is tried this often, to keep readiness true.
-const PROBE_EVERY: Duration = Duration::from_secs(1);
 const UNDO_RETRY: Duration = Duration::from_millis(100);
 
 struct Job {
@@ -81,7 +79,7 @@ async fn drive(link: Arc<Link>, mut jobs: mpsc::Receiver<Job>, again: mpsc::Weak
     let lanes = Arc::new(Semaphore::new(IN_FLIGHT));
     while let Ok(lane) = Arc::clone(&lanes).acquire_owned().await {
         let mut batch = Vec::new();
-        if timeout(PROBE_EVERY, jobs.recv_many(&mut batch, MAX_BATCH)).await == Ok(0) {
+        if jobs.recv_many(&mut batch, MAX_BATCH).await == 0 {
             return;
         }
         let Some(queue) = again.upgrade().map(Queue) else { return };
@@ -101,7 +99,10 @@ async fn send(link: &Link, mut batch: Vec<Job>, queue: &Queue) {
         }
     };
     batch.retain(Job::is_wanted);
-    if !is_cluster || batch.is_empty() {
+    for job in batch.extract_if(.., |job| job.decides() && !link.loss.trusts(job.made)) {
+        job.end(Err(Error::Unavailable("Redis may have lost writes".into())), false, queue);
+    }
+    if !is_cluster && !batch.is_empty() {
         return send_to_slot(link, batch, queue).await;
     }
     let mut by_tag = HashMap::<_, Vec<Job>>::default();
@@ -120,6 +121,11 @@ async fn send_to_slot(link: &Link, batch: Vec<Job>, queue: &Queue) {
 }
 
 impl Job {
+    /// Whether a call would run on its word.
+    fn decides(&self) -> bool {
+        self.mode != Mode::Undo && self.answer.is_some() && self.step.ops.iter().any(|(_, op)| op.spends())
+    }
+
     /// A step that only takes note of something goes ahead even if its caller has left.
     fn is_wanted(&self) -> bool {
         let awaited = self.answer.as_ref().is_some_and(|answer| !answer.is_closed());

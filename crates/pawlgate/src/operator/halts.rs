@@ -1,4 +1,4 @@
-//! `halt`, `halts` and `resume`.
+//! `halt`, `halts`, `resume` and `acknowledge-loss`.
 
 use std::{process::ExitCode, time::Duration};
 
@@ -77,6 +77,22 @@ pub(crate) struct ResumeArgs {
     since: Option<i64>,
     #[command(flatten)]
     connection: Connection,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct LossArgs {
+    /// What was looked into, for the record
+    #[arg(long, default_value = "", hide_default_value = true)]
+    reason: String,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub(crate) async fn acknowledge_loss(LossArgs { reason, connection }: LossArgs, output: Output) -> Result<()> {
+    let had_loss =
+        connection.open().await?.acknowledge_loss(api::AcknowledgeLossRequest { reason }).await?.into_inner().had_loss;
+    let text = if had_loss { "Acknowledged. Calls run as the policy says again." } else { "No loss is known." };
+    Ok(output.print(&json!({"had_loss": had_loss}), text)?)
 }
 
 pub(crate) async fn halt(args: HaltArgs, output: Output) -> Result<ExitCode> {

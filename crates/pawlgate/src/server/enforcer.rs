@@ -41,7 +41,7 @@ pub(crate) struct Doors {
     /// Where agents reach MCP, gRPC and models, and users reach agents
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400")]
     pub(super) listen: SocketAddr,
-    /// The Redis or Redis Cluster in which enforcers count together [default: count in this process]
+    /// The Redis in which enforcers count together: one server, a node of a cluster, or redis+sentinel://HOST:PORT,HOST:PORT/NAME [default: count in this process]
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
     /// A folder with a file for each `${secret:name}` that is not in the environment [default for `run`: secrets/ in its data folder]

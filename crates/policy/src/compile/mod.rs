@@ -104,6 +104,7 @@ fn build(mut document: Document, catalog: Option<&Catalog>) -> Result<Policy, Di
     Ok(Policy {
         name,
         mode: document.mode,
+        reads_without_ledger: document.on_ledger_outage == crate::document::OnLedgerOutage::AllowReads,
         identity,
         upstreams,
         conversation,
@@ -151,6 +152,7 @@ pub(crate) fn parse<T: serde::de::DeserializeOwned>(source: &str) -> Result<T, D
             YamlError::InvalidScalar { ty: "u32", .. } => {
                 "a whole number, 0 or more, must stand here without quotes".into()
             }
+            YamlError::UnknownAnchor { .. } => "no anchor of this name, such as `&name`, stands above it".into(),
             other => serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, other).into_owned(),
         };
         one(place.unwrap_or_default(), message)

@@ -84,6 +84,19 @@ pub(crate) struct Document {
     pub(crate) approvals: Approvals,
     #[serde(default)]
     pub(crate) audit: Audit,
+    #[serde(default)]
+    pub(crate) on_ledger_outage: OnLedgerOutage,
+}
+
+/// What becomes of calls while Redis does not answer.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum OnLedgerOutage {
+    /// They get `unavailable`.
+    #[default]
+    Refuse,
+    /// Reads that are `trusted` and not `sensitive` go on, under limits that each enforcer counts by itself.
+    AllowReads,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, JsonSchema)]

@@ -2,15 +2,16 @@
 -- Runs a batch of ledger steps. step.rs defines them, and local/ is the same rules in Rust.
 -- The files of this folder are joined into one script, with this one first and run.lua last.
 --
--- KEYS     for each step: the key that remembers it, then the key of each operation
+-- KEYS     for each step: the key that remembers it, then the key of each operation; last, the mark
 -- ARGV[1]  MessagePack: {constants, steps}; a step is {mode, {op...}}, and an op is {Kind = {field...}}
--- Returns  MessagePack: {now in microseconds, {verdict...}}
+-- ARGV[2]  what the mark was last heard to be; witness.rs says why
+-- Returns  MessagePack: {now in microseconds, the mark, {verdict...}}
 --
 -- Redis does not roll a failed script back, so strings are read once, changed in memory and written
 -- at the end. Every write sets an expiry.
 
 local request = cmsgpack.unpack(ARGV[1])
-local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER, WORD_BYTES = unpack(request[1], 1, 9)
+local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER, WORD_BYTES, MARK = unpack(request[1], 1, 10)
 local steps = request[2]
 
 local call, floor, ceil, max, min = redis.call, math.floor, math.ceil, math.max, math.min
@@ -39,6 +40,9 @@ do
     end
   end
 end
+
+local mark, heard = tonumber(held[KEYS[#KEYS]]) or 0, tonumber(ARGV[2])
+if mark < heard then return cmsgpack.pack({ now_us, mark, {} }) end
 
 local function put(key, value, lifetime)
   held[key], lifetimes[key] = value, lifetime

@@ -42,7 +42,11 @@ for index, step in ipairs(steps) do
   verdicts[index] = run(step[1], step[2], base)
   base = base + 1 + #step[2]
 end
+if heard == 0 or next(lifetimes) then
+  mark = mark + 1
+  put(KEYS[#KEYS], string.format('%d', mark), MARK)
+end
 for key, lifetime in pairs(lifetimes) do
   call('SET', key, held[key], 'PX', string.format('%d', max(lifetime, 1)))
 end
-return cmsgpack.pack({ now_us, verdicts })
+return cmsgpack.pack({ now_us, mark, verdicts })

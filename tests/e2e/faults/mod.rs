@@ -1,0 +1,66 @@
+//! A whole cluster under mixed load, while its parts are killed, frozen, parted and slowed. docs/architecture.md says how to
+//! run more seeds, or a soak.
+
+mod check;
+mod load;
+mod world;
+
+use std::time::{Duration, Instant};
+
+use check::History;
+use load::Load;
+use world::{Fault, Harm, Part, World};
+
+use crate::support::*;
+
+/// Each in its turn, and every third together with the next.
+async fn suffer(seed: u64, faults: impl IntoIterator<Item = Fault>) -> History {
+    let (mut world, mut random) = (World::start().await, fastrand::Rng::with_seed(seed));
+    let (load, mut faults) = (Load::start(&world, seed), faults.into_iter());
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    while let Some(first) = faults.next() {
+        let mut harmed = Vec::new();
+        for fault in [Some(first), (random.u8(..3) == 0).then(|| faults.next()).flatten()].into_iter().flatten() {
+            eprintln!("seed {seed}, {:.1?}: {fault:?}", world.began.elapsed());
+            harmed.push(world.harm(fault, &mut random));
+        }
+        tokio::time::sleep(Duration::from_millis(random.u64(500..3500))).await;
+        harmed.into_iter().for_each(|harmed| world.heal(harmed));
+        tokio::time::sleep(Duration::from_millis(random.u64(..1000))).await;
+    }
+    let history = load.finish(&mut world).await;
+    let broken = check::broken(&history);
+    assert!(broken.is_empty(), "seed {seed} breaks promises: {:#?}\n{}", &broken[..broken.len().min(10)], world.logs());
+    eprintln!("seed {seed}: {}", history.summary());
+    history
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_promises_hold_and_the_checker_sees_each_one_broken() {
+    let each_part = Part::ALL.into_iter().zip(Harm::ALL.into_iter().cycle()).map(|(part, harm)| Fault::Of(part, harm));
+    let others = [Fault::Of(Part::Redis, Harm::Part), Fault::FullSpool, Fault::Skew, Fault::RestartAll];
+    let history = suffer(0, each_part.chain(others)).await;
+    for (promise, planted) in check::planted(&history) {
+        assert!(
+            check::broken(&planted).iter().any(|(broken, _)| *broken == promise),
+            "promise {promise} is not checked"
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes half a minute a seed"]
+async fn many_seeds() {
+    let seeds = std::env::var("SEEDS").unwrap_or("1-40".into());
+    let (first, last) = seeds.split_once('-').unwrap_or((&seeds, &seeds));
+    for seed in first.parse().unwrap()..=last.parse().unwrap() {
+        suffer(seed, Fault::stream(seed).take(10)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "takes twenty minutes"]
+async fn soak() {
+    let end = Instant::now() + Duration::from_secs(20 * 60);
+    suffer(1000, Fault::stream(1000).take_while(|_| Instant::now() < end)).await;
+}

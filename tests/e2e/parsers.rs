@@ -1,0 +1,95 @@
+//! Input that is damaged, slow, endless, or saved in another way.
+
+use std::time::Duration;
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::support::*;
+
+#[test]
+fn each_parser_keeps_its_property_under_seeded_damage() {
+    for ((name, check, sample), rounds) in fuzz::PARSERS.into_iter().zip([20_000, 5000, 300, 100, 100]) {
+        for seed in 0..rounds {
+            let (mut random, mut input) = (fastrand::Rng::with_seed(seed), sample.as_bytes().to_vec());
+            for _ in 0..random.usize(..4) {
+                let [to, from] = [(); 2].map(|()| random.usize(..=input.len()));
+                let piece = if random.bool() {
+                    vec![random.u8(..)]
+                } else {
+                    input[from..].iter().copied().take(random.usize(..12)).collect()
+                };
+                input.splice(to..input.len().min(to + random.usize(..3)), piece);
+            }
+            assert!(std::panic::catch_unwind(|| check(&input)).is_ok(), "{name}, seed {seed}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slow_or_endless_request_is_refused_at_every_door() {
+    let solo = Solo::start_with(
+        pawlgate(),
+        "tools: {a: {effect: read}}\nrules: [allow: {}]",
+        &["--max-model-request-size=1MiB"],
+    );
+    let token = solo.pawlgate.token("ann", "");
+    let answer = async |path: &str, is_endless: bool| {
+        let (mut reader, mut writer) = TcpStream::connect(("127.0.0.1", solo.node.port)).await.unwrap().into_split();
+        let head = format!(
+            "POST {path} HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\ntransfer-encoding: chunked\r\n\r\n"
+        );
+        let chunk = if is_endless { format!("4000\r\n{}\r\n", " ".repeat(0x4000)) } else { "1\r\n \r\n".into() };
+        let send = async {
+            writer.write_all(head.as_bytes()).await.unwrap();
+            while writer.write_all(chunk.as_bytes()).await.is_ok() {
+                tokio::time::sleep(Duration::from_millis(if is_endless { 5 } else { 700 })).await;
+            }
+            std::future::pending().await
+        };
+        let mut answer = vec![0; 4096];
+        tokio::select! {
+            length = reader.read(&mut answer) => String::from_utf8_lossy(&answer[..length.unwrap()]).into_owned(),
+            never = send => never,
+        }
+    };
+    let cases = [
+        ("/mcp", " 408 ", " 413 "),
+        ("/hooks/claude-code", " 408 ", " 413 "),
+        ("/pawlgate.v1.EnforcerService/Begin", "grpc-status: 4", "grpc-status: 11"),
+    ];
+    let check = async |(path, slow, endless)| {
+        let answers = tokio::join!(answer(path, false), answer(path, true));
+        assert_contains(&answers.0, slow);
+        assert_contains(&answers.1, endless);
+    };
+    futures_util::future::join_all(cases.map(check)).await;
+}
+
+#[test]
+fn policies_and_scenarios_mean_the_same_however_they_are_saved() {
+    let pawlgate = pawlgate();
+    let policy = "tools:\t# 工具\tand a tab\n  查询: &read {effect: read, returns: trusted, poll: true}\n  other: {<<: *read, timeout: 1h30m}\n\
+                  rules: [allow: {roles: [客服]}]\nlimits:\n  每分钟: {tools: [查询], per: [user], calls: 1, window: WINDOW}\n";
+    let scenarios = "caller: {user: 张三, roles: [客服]}\t# 用户\nscenarios:\n  - name: 限额\n    steps:\n      - &ask {call: 查询}\n      - wait: 59s\n      \
+                     - {<<: *ask, expect: quota_exceeded, rule: 每分钟}\n      - wait: 2s\n      - *ask\n      - call: other\n";
+    for (window, start, end) in
+        [("1m", "", "\n"), ("60s", "\u{feff}", "\r\n"), ("0h1m", "\u{feff}---\n", "  \n"), ("'1m'", "", "\r\n")]
+    {
+        let save = |name: &str, text: &str| {
+            pawlgate.write(name, &format!("{start}{}", text.replace("WINDOW", window).replace('\n', end)))
+        };
+        save("p.yaml", policy);
+        save("p.test.yaml", scenarios);
+        assert_contains(&pawlgate.run(&["policy", "test", "p.yaml"]).unwrap(), "1 of 1");
+    }
+    for (from, to, cause) in
+        [("WINDOW", "60", "such as"), ("  other", "\tother", "tab"), ("*read,", "*raed,", "anchor")]
+    {
+        pawlgate.write("p.yaml", &policy.replace(from, to).replace("WINDOW", "1m"));
+        let error = pawlgate.error(&["policy", "check", "p.yaml"]);
+        assert!(error.contains("p.yaml:") && error.contains(cause), "{error}");
+    }
+}

@@ -124,3 +124,16 @@ async fn loops_are_refused_by_default_and_polling_is_not() {
     assert_eq!(rule(&failing, "a", json!({})).await, "loop_detected by conversation.loops.failures");
     assert_eq!(rule(&failing, "b", json!({})).await, "ok");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_conversation_is_halted_and_revived_by_a_long_id_and_by_its_agent() {
+    let upstream = Upstream::start(&["a"]).await;
+    let (solo, id) = (Solo::start(&upstream.open_policy("conversation: {max_calls: 1}")), "c".repeat(300));
+    let agent = solo.agent("ann", "--agent bot").in_conversation(&id);
+    assert_eq!([agent.code("a", json!({})).await, agent.code("a", json!({})).await], ["ok", "conversation_stopped"]);
+    let resumed = solo.pawlgate.json(&["resume", "--stopped", "--agent", "bot", "--conversation", &id]);
+    assert_eq!(resumed["resumed"].as_array().unwrap().len(), 1);
+    assert_contains(&solo.pawlgate.error(&["halt", "--conversation", &id, "--for", "5M"]), "such as `30s`");
+    solo.pawlgate.run(&["halt", "--conversation", &id]).unwrap();
+    assert_eq!(agent.code("a", json!({})).await, "halted");
+}

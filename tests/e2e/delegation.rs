@@ -87,6 +87,7 @@ async fn a_share_of_a_budget_counts_against_both_and_a_parent_is_no_user() {
     let spent = *provider.total.lock();
     assert!((900..=1000).contains(&spent) && solo.pawlgate.json(&["budgets"])[0]["spent"] == spent);
     assert_eq!(sub.ask(CHAT, request.clone()).await.json["error"]["pawlgate/refusal"]["rule"], "delegation");
+    sub.say("Hello").await;
     assert!(!solo.pawlgate.run(&["audit", "export", "--events"]).unwrap().contains("Hello"));
     assert_eq!(parent.ask(CHAT, request).await.status, 200);
 }

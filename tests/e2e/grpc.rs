@@ -22,7 +22,7 @@ pub(crate) fn permit(answer: Result<Response<BeginResponse>, Status>) -> Permit 
     }
 }
 
-async fn check(client: &mut Grpc, tool: &str, arguments: &Value) -> CheckResponse {
+pub(crate) async fn check(client: &mut Grpc, tool: &str, arguments: &Value) -> CheckResponse {
     let request =
         CheckRequest { tool: tool.into(), arguments: arguments.to_string().into(), conversation: String::new() };
     client.check(request).await.unwrap().into_inner()

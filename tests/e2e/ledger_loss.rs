@@ -131,3 +131,47 @@ async fn a_cluster_fails_over_under_load_and_one_tenants_keys_lie_on_every_node(
     fail_over(&cluster.url, || cluster.nodes[0].process.kill()).await;
     assert!(cluster.nodes[1..].iter().all(|node| node.query::<u64>("DBSIZE").unwrap() > 10));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn in_a_planned_fail_over_an_enforcer_leaves_the_old_primary_while_that_still_takes_writes() {
+    let (upstream, sentinel) = (Upstream::start(&["look", "pay"]).await, Sentinel::start().unwrap());
+    let cluster = two_on(&sentinel.url, &upstream.policy(TOOLS));
+    let agent = agents(&cluster, "ann").remove(0);
+    assert_eq!(settled(&agent, "pay", 1).await, "ok");
+    // So that the sentinel can neither demote it nor drop its clients.
+    sentinel.primary.query::<()>("ACL SETUSER default -replicaof -slaveof -client").unwrap();
+    sentinel.sentinel.query::<()>("SENTINEL FAILOVER main").unwrap();
+    let keys = |redis: &Redis| redis.query::<u64>("DBSIZE").unwrap();
+    let order = AtomicU32::new(2);
+    eventually("it writes to the new primary", async || {
+        settled(&agent, "look", order.fetch_add(1, Ordering::SeqCst)).await;
+        keys(&sentinel.replica) > keys(&sentinel.primary) + 10
+    })
+    .await;
+    assert_contains(&sentinel.primary.query::<String>("INFO replication").unwrap(), "role:master");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_shards_loss_is_noticed_after_writes_elsewhere_and_a_restart() {
+    let (upstream, redis) = (Upstream::start(&["look", "pay"]).await, RedisCluster::start().unwrap());
+    let mut cluster = two_on(&redis.url, &upstream.policy(TOOLS));
+    for user in 0..40 {
+        assert_eq!(settled(&agents(&cluster, &format!("user{user}"))[0], "look", 0).await, "ok");
+    }
+    let agent = agents(&cluster, "ann").remove(1);
+    assert!(cluster.enforcers[0].process.terminate().unwrap().success());
+    cluster.enforcers[0].restart().unwrap();
+    for node in &redis.nodes {
+        node.query::<()>("FLUSHALL").unwrap();
+        // It only looks, so the first enforcer alone can notice.
+        let asks = async || crate::grpc::check(&mut agent.grpc(), "pay", &json!({"order": 1})).await.refusal;
+        eventually("the loss is noticed", async || {
+            asks().await.is_some_and(|it| it.rule == "ledger" && it.code == "approval_pending")
+        })
+        .await;
+        eventually("it is acknowledged", async || {
+            cluster.pawlgate.run(&["acknowledge-loss"]).is_ok() && asks().await.is_none()
+        })
+        .await;
+    }
+}

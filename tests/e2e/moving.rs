@@ -1,4 +1,4 @@
-//! Backing up, restoring, moving from `run` to a cluster, and meeting newer formats, as docs/operations.md has them.
+//! Stopping, backing up, restoring, moving from `run` to a cluster, and meeting newer formats, as docs/operations.md has them.
 
 use std::{fs, process::Command};
 
@@ -44,6 +44,71 @@ async fn a_cluster_is_restored_from_its_dump_its_secret_and_a_control_nodes_fold
         ["ok", "halted"]
     );
     cluster.pawlgate.run(&["audit", "verify"]).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_enforcer_that_has_run_through_a_restore_heeds_new_halts_and_policies() {
+    let upstream = Upstream::start(&["pay", "wipe"]).await;
+    let mut cluster = cluster(&upstream.open_policy(""), 1);
+    let (agent, port) = (agents(&cluster, "ann").remove(0), cluster.controls[0].port);
+    let [dump, data, copy] = ["dump", &format!(".pawlgate/control-{port}"), "copy"]
+        .map(|name| cluster.pawlgate.path(name).display().to_string());
+    cluster.controls[0].process.terminate().unwrap();
+    must("cp", &["-a", &data, &copy]);
+    must("pg_dump", &["--format=custom", "--file", &dump, &cluster.postgres.url]);
+    cluster.controls[0].restart().unwrap();
+    for n in 0..10 {
+        cluster.pawlgate.run(&["halt", "--user", &n.to_string()]).unwrap();
+        cluster.pawlgate.apply(&upstream.open_policy(&format!("# {n}"))).unwrap();
+    }
+    cluster.pawlgate.run(&["halt", "--tool", "pay"]).unwrap();
+    agent.sees("pay", "halted").await;
+    let version = async |cluster: &Cluster| cluster.pawlgate.json(&["nodes", "list"])[0].to_string();
+    eventually("it runs the latest", async || version(&cluster).await.contains(":11")).await;
+
+    cluster.controls[0].process.terminate().unwrap();
+    cluster.postgres = postgres();
+    must("pg_restore", &["--exit-on-error", "--dbname", &cluster.postgres.url, &dump]);
+    fs::remove_dir_all(&data).unwrap();
+    fs::rename(copy, data).unwrap();
+    cluster.controls[0] = cluster.spawn_control(port).unwrap();
+    agent.sees("pay", "ok").await;
+    cluster.pawlgate.run(&["halt", "--tool", "wipe"]).unwrap();
+    agent.sees("wipe", "halted").await;
+    assert_contains(&cluster.pawlgate.apply(&upstream.open_policy("  - deny: {tools: [pay]}")).unwrap(), "ersion 12");
+    agent.sees("pay", "not_allowed").await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stopping_enforcer_lets_its_calls_end_and_hands_over_their_records() {
+    let upstream = Upstream::start(&["pay"]).await;
+    let mut cluster = cluster(&upstream.open_policy(""), 1);
+    let (agent, mut node) = (agents(&cluster, "ann").remove(0), cluster.enforcers.remove(0));
+    let (port, call) =
+        (node.port, tokio::spawn(async move { agent.code_with_retries("pay", json!({"act": "wait"})).await }));
+    eventually("the call is under way", async || upstream.calls().len() == 1).await;
+    let stopping = tokio::task::spawn_blocking(move || node.process.terminate().unwrap());
+    eventually("it takes no more", async || std::net::TcpStream::connect(("127.0.0.1", port)).is_err()).await;
+    upstream.release();
+    assert_eq!((call.await.unwrap().as_str(), stopping.await.unwrap().success()), ("ok", true));
+    assert_eq!(cluster.pawlgate.export().last().unwrap()["outcome"]["status"], "ok");
+    cluster.pawlgate.run(&["audit", "verify"]).unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_postgres_calls_run_and_none_is_held_for_approval() {
+    let upstream = Upstream::start(&["pay", "wire"]).await;
+    let tools = "tools: {pay: {upstream: shop, effect: write, returns: trusted}, wire: {upstream: shop, effect: write, approval: {by: any}}}";
+    let mut cluster = cluster(&upstream.policy(&format!("{tools}\nrules: [allow: {{}}]\napprovals: {{hold: 0s}}")), 1);
+    let agent = agents(&cluster, "ann").remove(0);
+    cluster.postgres.process.kill();
+    assert_eq!(
+        [agent.code_with_retries("pay", json!({})).await, agent.code("wire", json!({})).await],
+        ["ok", "unavailable"]
+    );
+    cluster.postgres.restart().unwrap();
+    eventually("it is held", async || agent.code("wire", json!({})).await == "approval_pending").await;
+    assert_eq!(upstream.calls().len(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

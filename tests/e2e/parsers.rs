@@ -29,10 +29,11 @@ fn each_parser_keeps_its_property_under_seeded_damage() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_slow_or_endless_request_is_refused_at_every_door() {
+async fn a_slow_or_endless_request_is_refused() {
+    let provider = Provider::start().await;
     let solo = Solo::start_with(
         pawlgate(),
-        "tools: {a: {effect: read}}\nrules: [allow: {}]",
+        &provider.policy("", "tools: {a: {effect: read}}\nrules: [allow: {}]"),
         &["--max-model-request-size=1MiB"],
     );
     let token = solo.pawlgate.token("ann", "");
@@ -57,6 +58,7 @@ async fn a_slow_or_endless_request_is_refused_at_every_door() {
     };
     let cases = [
         ("/mcp", " 408 ", " 413 "),
+        (CHAT, " 408 ", " 413 "),
         ("/hooks/claude-code", " 408 ", " 413 "),
         ("/pawlgate.v1.EnforcerService/Begin", "grpc-status: 4", "grpc-status: 11"),
     ];
@@ -66,6 +68,29 @@ async fn a_slow_or_endless_request_is_refused_at_every_door() {
         assert_contains(&answers.1, endless);
     };
     futures_util::future::join_all(cases.map(check)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_that_stops_reading_loses_its_slot_and_a_stream_that_stops_within_a_message_is_ended() {
+    let upstream = Upstream::start(&["look"]).await;
+    let tools = "tools: {look: {upstream: shop, effect: read, returns: trusted, timeout: 2s, poll: true}}";
+    let solo =
+        Solo::start(&upstream.policy(&format!("{tools}\nrules: [allow: {{}}]\nlimits: {{one: {{concurrent: 1}}}}")));
+    let agent = solo.agent("ann", "");
+    let _unread =
+        agent.stream("tools/call", serde_json::json!({"name": "look", "arguments": {"act": "chatter"}})).await;
+
+    let mut stream = TcpStream::connect(("127.0.0.1", solo.node.port)).await.unwrap();
+    let head = "POST /pawlgate.v1.EnforcerService/Decide HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\ntransfer-encoding: chunked";
+    stream.write_all(format!("{head}\r\n\r\n6\r\n\0\0\0\0\x09a\r\n").as_bytes()).await.unwrap();
+    tokio::time::timeout(Duration::from_secs(60), stream.read_to_end(&mut Vec::new())).await.unwrap().ok();
+
+    let freed = async {
+        while agent.code("look", serde_json::json!({})).await != "ok" {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(90), freed).await.unwrap();
 }
 
 #[test]

@@ -105,14 +105,20 @@ async fn an_upstream_that_starts_late_blocks_nothing_and_serves_its_first_call()
 #[tokio::test(flavor = "multi_thread")]
 async fn guards_hold_on_a_tool_whose_schema_says_nothing() {
     let upstream = Upstream::start(&["a"]).await;
-    let policy = "tools: {a: {upstream: shop, effect: write, params: {n: {maximum: 5}}}}
+    let policy = "tools: {a: {upstream: shop, effect: write, params: {n: {maximum: 5}, all: {items: {properties: {n: {maximum: 5}}}}}}}
 rules: [allow: {}, deny: {when: has(args.amount) && args.amount > 500}]";
     let solo = Solo::start(&upstream.policy(policy));
     let agent = solo.agent("ann", "");
-    for arguments in [json!({"Amount": 900}), json!({"N": 900}), json!({"n": "900"})] {
+    for arguments in [
+        json!({"Amount": 900}),
+        json!({"N": 900}),
+        json!({"n": "900"}),
+        json!({"all": [{"n": "900"}]}),
+        json!({"all": ["900"]}),
+    ] {
         assert_eq!(agent.code("a", arguments.clone()).await, "invalid_arguments", "{arguments}");
     }
-    assert_eq!(agent.code("a", json!({"Other": 1, "n": 5})).await, "ok");
+    assert_eq!(agent.code("a", json!({"Other": 1, "n": 5, "all": [{"n": 5}]})).await, "ok");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -125,4 +131,13 @@ rules: [deny: {tools: [refund], when: has(args.ammount)}]";
     let said = pawlgate.error(&["run", "policy.yaml", "--listen=127.0.0.1:0", "--admin-listen=127.0.0.1:0"]);
     assert_contains(&said, "error: version 1:5:39: no argument named `ammount`; closest is `amount`");
     assert_contains(&said, "the upstream `shop` has no pinned tool named `refnd2`; closest is `refund`");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_fails_its_first_request_is_not_taken_for_a_legacy_one() {
+    let upstream = Upstream::start(&["a"]).await;
+    upstream.stumble();
+    let solo = Solo::start(&upstream.open_policy(""));
+    let agent = solo.agent("ann", "");
+    eventually("its tools are listed", async || agent.tool_names().await == ["a"]).await;
 }

@@ -30,6 +30,23 @@ impl Audited {
     }
 }
 
+impl crate::ExportAuditRequest {
+    /// For the calls and entries of the conversation that has this tenant, user, agent and id.
+    pub fn of_conversation([tenant, user, agent, id]: [&str; 4]) -> Self {
+        let [tenant, user, agent, conversation] =
+            [tenant, user, if id.is_empty() { agent } else { "" }, id].map(String::from);
+        Self {
+            tenant,
+            user,
+            agent,
+            conversation,
+            without_conversation: id.is_empty(),
+            entries: true,
+            ..Self::default()
+        }
+    }
+}
+
 impl Decision {
     pub fn trace(&self) -> &[u8] {
         if self.trace_id.is_empty() { &self.call_id } else { &self.trace_id }

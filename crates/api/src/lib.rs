@@ -2,6 +2,7 @@
 
 mod audited;
 mod bearer;
+mod clock;
 
 #[expect(clippy::all, clippy::allow_attributes_without_reason, reason = "generated code")]
 mod generated {
@@ -13,6 +14,7 @@ mod scope;
 mod words;
 
 pub use bearer::{Bearer, bearer_token};
+pub use clock::{now_ms, now_us};
 pub use generated::*;
 pub use openapi::{json_path, openapi};
 
@@ -26,6 +28,11 @@ pub const MAX_CONTROL_MESSAGE: usize = 128 << 20;
 /// The address that a request came from, among its extensions.
 #[derive(Clone)]
 pub struct Source(pub std::sync::Arc<str>);
+
+/// The id of a call or of an entry, which messages hold as bytes.
+pub fn id(bytes: &[u8]) -> uuid::Uuid {
+    uuid::Uuid::from_slice(bytes).unwrap_or_default()
+}
 
 /// The HTTP status that stands for a gRPC one.
 pub fn http_status(code: tonic::Code) -> http::StatusCode {

@@ -4,7 +4,6 @@ use api::{Audited, Decision, Outcome};
 use content::json::Object;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use uuid::Uuid;
 
 /// Of a model request.
 #[derive(Default, Serialize, Deserialize)]
@@ -51,10 +50,6 @@ pub fn arguments_sent(decision: &Decision) -> Option<String> {
     Some(arguments.text().into_owned())
 }
 
-pub fn id(bytes: &[u8]) -> Uuid {
-    Uuid::from_slice(bytes).unwrap_or_default()
-}
-
 /// What happened, and to what.
 pub fn headline(event: &Audited) -> (&str, String) {
     match (&event.decision, &event.entry, &event.change) {
@@ -69,7 +64,8 @@ pub fn headline(event: &Audited) -> (&str, String) {
         }
         (_, Some(entry), _) if entry.kind == "message" => ("user says", entry.text.clone()),
         (_, Some(entry), _) if entry.kind == "delegation" => ("delegates", entry.text.clone()),
-        (_, Some(_), _) => ("resumed", "by an operator".into()),
+        (_, Some(entry), _) if entry.kind == "resume" => ("resumed", "by an operator".into()),
+        (_, Some(entry), _) => ("turned away", format!("{}: {}", entry.address, entry.text)),
         (.., Some(change)) => (&change.action, format!("by {}: {}", change.by, change.detail)),
         _ => ("", String::new()),
     }
@@ -104,10 +100,10 @@ pub fn facts<'a>(it: &Decision, event: &'a Audited) -> Vec<(&'a str, String)> {
         None if it.was_let_through() => facts.push(("unfinished", "it has not been seen to end".into())),
         None => {}
     }
-    let trace = (!it.trace_id.is_empty()).then(|| format!(", trace {}", id(&it.trace_id).simple()));
+    let trace = (!it.trace_id.is_empty()).then(|| format!(", trace {}", api::id(&it.trace_id).simple()));
     let tool_call = (!it.tool_call_id.is_empty()).then(|| format!(", tool call {}", it.tool_call_id));
     let others = String::from_iter(trace.into_iter().chain(tool_call));
-    facts.push(("id", format!("{}{others}, {} at {}", id(&it.call_id), it.door, event.node)));
+    facts.push(("id", format!("{}{others}, {} at {}", api::id(&it.call_id), it.door, event.node)));
     facts.retain(|(_, text)| !text.is_empty());
     facts
 }

@@ -154,7 +154,7 @@ fn request(visitor: &Visitor, it: &Approval, conversation: &[Audited]) -> Markup
             }
             @if it.state == "pending" && (visitor.has_role("approver") || it.waiting_for.iter().any(|who| who == "self")) { .decision { (visitor.form(&format!("/approvals/{}", it.id), &[], decision)) } }
             header {
-                h2 { "Before it" }
+                h2 { "The conversation so far" }
                 a href=(timeline::address([&it.tenant, &it.user, &it.agent, &it.conversation], 0)) { "Open the conversation" }
             }
             @if conversation.is_empty() { (empty("This is the first call of its conversation.")) } @else { (timeline::events(visitor, conversation.iter().rev(), false)) }

@@ -112,8 +112,8 @@ fn row(events: &[&Audited], until: i64) -> Markup {
     let Some(latest) = events.first() else { return html! {} };
     let (calls, [tenant, user, agent, id]) =
         (Vec::from_iter(events.iter().flat_map(|event| &event.decision)), latest.whose());
-    let held = calls.iter().filter(|it| it.code == "approval_pending").count();
-    let refused = calls.iter().filter(|it| !it.code.is_empty()).count() - held;
+    let held = calls.iter().filter(|it| !it.was_let_through() && it.code == "approval_pending").count();
+    let refused = calls.iter().filter(|it| !it.was_let_through()).count() - held;
     let tools = indexmap::IndexSet::<_>::from_iter(calls.iter().map(|it| it.tool.as_str()));
     html! {
         td { a href=(timeline::address(latest.whose(), until)) { @if id.is_empty() { "without an id" } @else { (Line(id)) } } }

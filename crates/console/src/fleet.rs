@@ -61,7 +61,7 @@ fn enforcers(mut nodes: Vec<Node>, latest: &[Version]) -> Markup {
         @if is_behind && !it.revoked { " " (badge("warn", "behind")) }
                         @if !it.nack.is_empty() { p.notice.bad { (Sentence(&it.nack)) } }
                     }
-                    td data-label="ledger" { @if it.shared_ledger { "Redis" } @else { "its own" } }
+                    td data-label="ledger" { @if it.shared_ledger { "Redis" } @else if it.live { "its own" } }
                     td { (Line(&it.software)) }
                     td.faint { (Line(&it.control)) }
                 }

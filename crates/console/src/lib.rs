@@ -3,6 +3,7 @@
 
 pub mod account;
 mod approvals;
+mod browser;
 mod chart;
 mod conversations;
 mod fleet;

@@ -11,9 +11,10 @@ use serde::Deserialize;
 use tonic::Status;
 
 use crate::{
+    browser::Browser,
     page::{self, Page},
     text::Sentence,
-    visitor::{Browser, Posted},
+    visitor::Posted,
 };
 
 #[derive(Default, Deserialize)]

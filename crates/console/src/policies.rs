@@ -56,6 +56,9 @@ pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
                 #rollout data-live=(home(&policy)) { (candidate(&it)) }
                 @if visitor.operates() { (verdicts(&visitor, latest)) }
             }))
+        } @else {
+            // For a page that was loaded during the rollout.
+            div hidden { #rollout { (candidate(&GetRolloutResponse::default())) } }
         }
         @if !tools.as_ref().is_ok_and(|it| it.get_ref().changes.is_empty()) {
             (panel("Changed tool definitions", tools, |it| changed_tools(&visitor, &policy, &it)))

@@ -37,32 +37,15 @@ pub(crate) fn address([tenant, user, agent, id]: [&str; 4], until: i64) -> Strin
 
 pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
     let Which { tenant, user, agent, id: conversation, until } = which.clone();
-    let scope = Scope {
-        tenant: tenant.clone(),
-        user: user.clone(),
-        agent: agent.clone(),
-        conversation: conversation.clone(),
-        ..Scope::default()
-    };
-    let without_conversation = conversation.is_empty();
-    let filter = ExportAuditRequest {
-        tenant,
-        user,
-        agent,
-        conversation,
-        without_conversation,
-        until_us: until,
-        entries: true,
-        limit: EVENTS,
-        ..Default::default()
-    };
+    let scope = Scope { tenant, user, agent, conversation, ..Scope::default() };
+    let whose = [&which.tenant, &which.user, &which.agent, &which.id].map(String::as_str);
+    let filter = ExportAuditRequest { until_us: until, limit: EVENTS, ..ExportAuditRequest::of_conversation(whose) };
     let (found, earlier) = latest(&visitor, filter).await?;
     let last = found.iter().find(|it| it.decision.is_some() || it.entry.as_ref().is_some_and(|it| it.kind == "resume"));
     let is_stopped = last.and_then(|it| it.decision.as_ref()).is_some_and(|it| it.code == "conversation_stopped");
-    let whose = [&which.tenant, &which.user, &which.agent, &which.id].map(String::as_str);
     let body = html! {
         .heading {
-            h1 { @if without_conversation { "Calls without a conversation id" } @else { (Line(&which.id)) } }
+            h1 { @if which.id.is_empty() { "Calls without a conversation id" } @else { (Line(&which.id)) } }
             span.faint { (Line(&which.user)) " of " (Line(&which.tenant)) @if let Some(it) = found.first() { ", " (clock(it.at_us(), "%F UTC")) } }
             @if is_stopped { (badge("bad", "stopped")) (stops::resume_button(&visitor, if which.id.is_empty() && which.agent.is_empty() { "Revive all of this user's" } else { "Revive" }, &scope, "stopped")) }
             (stops::halt_button(&visitor, "Halt it…", &scope))
@@ -124,7 +107,7 @@ fn call(visitor: &Visitor, it: &Decision, event: &Audited, is_open: bool) -> Mar
                     dl.facts { dt { "Policy" } dd { (Line(&it.policy)) ", version " (it.policy_version) } @for (label, text) in account::facts(it, event) { dt { (Sentence(label)) } dd { (Block(&cut(&text, SHOWN))) } } }
                     p.faint {
                         @if visitor.sees_all() && !is_long { a href=(trial::address(it)) { "What would happen to it now?" } " " }
-                        (Sentence(&format!("`pawlgate audit show --full {}` cuts nothing.", account::id(&it.call_id))))
+                        (Sentence(&format!("`pawlgate audit show --full {}` cuts nothing.", api::id(&it.call_id))))
                     }
                 }
             }

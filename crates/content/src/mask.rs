@@ -5,7 +5,7 @@ use std::{borrow::Cow, sync::LazyLock};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use regex::Regex;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
 
 use crate::{
     head,
@@ -39,10 +39,43 @@ pub fn is_secret_name(name: &str) -> bool {
     candidates.any(|ending| folded.clone().take(ending.len()).eq(ending.bytes().rev())) || SECRET_WORDS.is_match(name)
 }
 
-/// Whether `object` is such as `{"name": "password", "value": …}`.
+/// Of `{"name": "password", "value": …}`, whether `key` is that of the name.
+pub(crate) fn holds_name(key: &str) -> bool {
+    key.eq_ignore_ascii_case("name") || key.eq_ignore_ascii_case("key")
+}
+
+pub(crate) fn holds_value(key: &str) -> bool {
+    key.eq_ignore_ascii_case("value")
+}
+
 fn names_a_secret(object: &Value) -> bool {
-    object.get("value").is_some()
-        && ["name", "key"].iter().filter_map(|key| object.get(key)?.as_str()).any(is_secret_name)
+    let members = || object.as_object().into_iter().flatten();
+    members().any(|(key, _)| holds_value(key))
+        && members().any(|(key, name)| holds_name(key) && name.as_str().is_some_and(is_secret_name))
+}
+
+/// `secret` as it is, and as JSON writers spell it: in a string, and in JSON that is itself in a string.
+fn spellings(secret: &str) -> Vec<String> {
+    if secret.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_. ".contains(&byte)) {
+        return vec![secret.into()];
+    }
+    let inner =
+        |text: &str| json::quote(text).get(1..).and_then(|it| it.strip_suffix('"')).unwrap_or_default().to_owned();
+    let escaping = |also: &str, is_upper: bool| {
+        String::from_iter(inner(secret).encode_utf16().map(|unit| match u8::try_from(unit).map(char::from) {
+            Ok('/') if also.contains('/') => r"\/".into(),
+            Ok(plain) if plain.is_ascii() && !also.contains(plain) => plain.to_string(),
+            _ if is_upper => format!("\\u{unit:04X}"),
+            _ => format!("\\u{unit:04x}"),
+        }))
+    };
+    // Python, PHP, Go, Gson and .NET.
+    let others = [("", false), ("/", false), ("&<>", false), ("&<>='", false), ("&<>+'`", true)];
+    let once = others.into_iter().map(|(also, is_upper)| escaping(also, is_upper)).chain([inner(secret)]);
+    let mut all = Vec::from_iter(once.flat_map(|once| [inner(&once), once]).chain([secret.into()]));
+    all.sort_unstable();
+    all.dedup();
+    all
 }
 
 /// Adds the texts in `value` that are secrets by their names, so that they can be masked where they come back.
@@ -67,7 +100,7 @@ fn nested(text: &str) -> Option<Value> {
 }
 
 fn hides(object: &Value, key: &str) -> bool {
-    is_secret_name(key) || key == "value" && names_a_secret(object)
+    is_secret_name(key) || holds_value(key) && names_a_secret(object)
 }
 
 #[derive(Clone, Default)]
@@ -79,7 +112,8 @@ pub struct Masker {
 
 impl Masker {
     pub fn new<'a>(credentials: impl IntoIterator<Item = &'a str>) -> Result<Self, aho_corasick::BuildError> {
-        let long: Vec<_> = credentials.into_iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL).collect();
+        let long: Vec<_> =
+            credentials.into_iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL).flat_map(spellings).collect();
         let build = || AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&long);
         Ok(Self { credentials: (!long.is_empty()).then(build).transpose()?, passing: Vec::new() })
     }
@@ -88,18 +122,7 @@ impl Masker {
     pub fn and(&self, secrets: &[String]) -> Cow<'_, Self> {
         let mut masker = Cow::Borrowed(self);
         for secret in secrets.iter().filter(|secret| secret.len() >= SHORTEST_CREDENTIAL) {
-            // As it is, within JSON, and within JSON that is kept to ASCII.
-            let quoted = json::quote(secret);
-            let escaped = quoted.get(1..quoted.len() - 1).unwrap_or_default();
-            let ascii = escaped.encode_utf16().map(|unit| {
-                u8::try_from(unit)
-                    .ok()
-                    .filter(u8::is_ascii)
-                    .map_or_else(|| format!("\\u{unit:04x}"), |byte| char::from(byte).into())
-            });
-            let mut forms = vec![secret.clone(), escaped.into(), ascii.collect()];
-            forms.dedup();
-            masker.to_mut().passing.extend(forms);
+            masker.to_mut().passing.extend(spellings(secret));
         }
         masker
     }
@@ -111,8 +134,9 @@ impl Masker {
             return (nested(text).map_or_else(|| self.text(text), |value| self.json(text, &value)), true);
         }
         // Cut after masking, or half of a secret could be left.
+        let margin = if text.len() > max + LONGEST_SECRET { LONGEST_SECRET } else { 0 };
         let mut head = self.text(head(text, max + LONGEST_SECRET)).into_owned();
-        head.truncate(head.floor_char_boundary(head.len().saturating_sub(LONGEST_SECRET).min(max)));
+        head.truncate(head.floor_char_boundary(head.len().saturating_sub(margin).min(max)));
         (head.into(), false)
     }
 
@@ -170,10 +194,7 @@ impl Masker {
         match value {
             Value::String(text) => Some(json::quote(&self.excerpt(text, usize::MAX).0)),
             Value::Array(values) => {
-                let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
-                let items: Vec<_> =
-                    items.iter().zip(values).map(|(item, value)| self.json(item.get(), value)).collect();
-                Some(format!("[{}]", items.join(",")))
+                Some(json::list(json::items(json).into_iter().zip(values).map(|(item, value)| self.json(item, value))))
             }
             _ => {
                 let mut object = Object::parse(json).ok()?;
@@ -209,6 +230,14 @@ mod tests {
     fn a_secret_is_known_by_any_part_of_its_name_or_by_its_neighbour() {
         let json = r#"{"password2":"x","secret_value":"x","env":[{"name":"DB_PASSWORD","value":"x"}],"run":"db --password x -v"}"#;
         assert_eq!(masked(json), json.replace('x', MASK));
+    }
+
+    #[test]
+    fn a_text_of_any_length_keeps_its_head_and_a_name_of_any_case_counts() {
+        for length in [201, 1224, 1225, 5000] {
+            assert_eq!(Masker::default().excerpt(&"a ".repeat(5000)[..length], 200).0.len(), 200);
+        }
+        assert!(!masked(r#"{"Name":"/db/password","Value":"hunter2"}"#).contains("hunter2"));
     }
 
     #[test]

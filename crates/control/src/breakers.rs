@@ -13,7 +13,7 @@ use tokio::{
 
 use crate::{
     Control,
-    cluster::Errand,
+    errands::Errand,
     now_ms,
     state::{Change, State},
 };

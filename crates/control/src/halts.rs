@@ -7,7 +7,7 @@ use api::{Halt, Reach};
 use tokio::time::sleep;
 use tonic::{Code, Status};
 
-use crate::{Control, cluster::Job, state::Change};
+use crate::{Control, jobs::Job, state::Change};
 
 /// The name under which provisional halts are on disk.
 pub(crate) const PROVISIONAL: &str = "provisional halts";

@@ -6,11 +6,13 @@ mod admin;
 mod approvals;
 mod audit;
 mod breakers;
-mod cluster;
 mod credentials;
+mod errands;
 mod fleet;
 mod halts;
+mod jobs;
 mod nodes;
+mod oidc;
 mod operators;
 mod outbox;
 mod peers;
@@ -32,14 +34,16 @@ use std::{
 };
 
 use anyhow::Context;
+use api::{now_ms, now_us};
 use audit::Audit;
 use breakers::Breakers;
 pub use credentials::{OWN_JOIN_TOKEN, admin_token, join_token};
 use fleet::Fleet;
 use identity::Root;
+pub use oidc::Oidc;
+use oidc::Provider;
 use opentelemetry::metrics::Meter;
-use operators::Login;
-pub use operators::{Oidc, ROLES};
+pub use operators::ROLES;
 pub use peers::Dial;
 use peers::Peers;
 use published::Publications;
@@ -78,14 +82,14 @@ pub struct Control {
     root: Arc<Root>,
     settings: Settings,
     founders: Vec<String>,
-    login: Option<Login>,
+    login: Option<Provider>,
     group: Group,
     views: Views,
     breakers: Breakers,
     publications: Publications,
     fleet: Fleet,
     audit: Audit,
-    rosters: cluster::Rosters,
+    rosters: jobs::Rosters,
     rollouts: rollouts::Rollouts,
     approvals: approvals::Approvals,
     /// Rung when there may be a notice to send.
@@ -103,7 +107,7 @@ impl Control {
             Group::open(&data, url, Arc::new(Peers::new(Arc::clone(&root), dial)), settings.snapshot_every).await?;
         let views = Views::new(group.current(), group.disk.get(halts::PROVISIONAL)?.unwrap_or_default());
         let (login, (breakers, publications, fleet, rosters, rollouts, approvals, outbox)) =
-            (oidc.map(Login::new), Default::default());
+            (oidc.map(Provider::new), Default::default());
         Ok(Arc::new(Self {
             store,
             store_answered: None.into(),
@@ -129,7 +133,7 @@ impl Control {
     }
 
     /// Whether this node has ever been part of a cluster. Without that it knows no halts and no keys.
-    pub fn has_state(&self) -> bool {
+    fn has_state(&self) -> bool {
         self.views.current().state.group != 0
     }
 
@@ -212,12 +216,4 @@ impl Control {
 
 fn store_failed(error: sqlx::Error) -> Status {
     Status::unavailable(format!("the store cannot be reached: {error}"))
-}
-
-fn now_us() -> i64 {
-    chrono::Utc::now().timestamp_micros()
-}
-
-fn now_ms() -> u64 {
-    now_us().unsigned_abs() / 1000
 }

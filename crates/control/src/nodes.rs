@@ -10,8 +10,8 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     Control,
-    cluster::Job,
     credentials::{self, Join, authenticate},
+    jobs::Job,
     now_us, stream,
     views::CarriedHalt,
 };
@@ -49,7 +49,7 @@ impl NodeService for Service {
         else {
             return Err(Status::invalid_argument("a stream begins with Hello"));
         };
-        let Hello { name, software, applied_version, shared_ledger, provisional_halts, run } = hello;
+        let Hello { name, software, applied_version, shared_ledger, provisional_halts, run, group, index } = hello;
         if name.is_empty() {
             return Err(Status::invalid_argument("a node needs a name"));
         }
@@ -71,9 +71,10 @@ impl NodeService for Service {
             run,
             ..Node::default()
         };
-        let elsewhere = if shared_ledger { Vec::new() } else { control.everywhere(Job::Describe).await.nodes };
+        let elsewhere =
+            if shared_ledger { control.enforcers_elsewhere() } else { control.everywhere(Job::Describe).await.nodes };
         let seat = control.fleet.seat(node, &elsewhere)?;
-        Ok(Response::new(stream::start(Arc::clone(control), credential, seat, inbox)))
+        Ok(Response::new(stream::start(Arc::clone(control), credential, (group, index), seat, inbox)))
     }
 
     async fn consult(&self, request: Request<ConsultRequest>) -> Result<Response<ConsultResponse>, Status> {

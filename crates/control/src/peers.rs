@@ -15,8 +15,9 @@ use uuid::Uuid;
 
 use crate::{
     Control,
-    cluster::{Errand, Job},
     credentials::{Credential, authenticate},
+    errands::Errand,
+    jobs::Job,
     raft::Rpc,
 };
 

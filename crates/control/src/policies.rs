@@ -6,7 +6,7 @@ use api::{ApplyPolicyRequest, ChangedTools, PromotePolicyRequest, RollbackPolicy
 use policy::{Catalog, Listing, Policy};
 use tonic::{Code, Status};
 
-use crate::{Control, cluster::Job, now_us, store_failed};
+use crate::{Control, jobs::Job, now_us, store_failed};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(5);
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
@@ -195,6 +195,11 @@ impl Control {
         wait_ms: u64,
         content: Content,
     ) -> Result<Rollout, Status> {
+        // Later than the store's latest only if that was restored from a backup. No node takes an earlier one.
+        let nodes = [self.fleet.nodes(), self.enforcers_elsewhere()].concat();
+        let in_force = nodes.iter().filter(|node| node.policy == draft.policy).map(|node| node.applied_version);
+        let known = self.publications.latest(&draft.policy).first().map(|text| text.version);
+        let highest = in_force.chain(known).max().unwrap_or_default().min(u32::MAX.into());
         let unchanged = loop {
             let latest = self.store.latest_after(&draft.policy, 0).await.map_err(store_failed)?;
             let (latest, latest_source) = latest.unwrap_or_default();
@@ -217,12 +222,15 @@ impl Control {
                 }
             };
             // A second copy would make the next rollback do nothing.
-            if source == latest_source && (draft.shadow, draft.canary_percent) == (latest.shadow, latest.canary_percent)
+            if highest <= latest.version
+                && source == latest_source
+                && (draft.shadow, draft.canary_percent) == (latest.shadow, latest.canary_percent)
             {
                 draft.version = latest.version;
                 break true;
             }
-            (draft.version, draft.restores, draft.created_at_us) = (latest.version + 1, restores, now_us());
+            (draft.version, draft.restores, draft.created_at_us) =
+                (latest.version.max(highest) + 1, restores, now_us());
             if self.store.add_version(&draft, &source).await.map_err(store_failed)? {
                 let stage = draft.stage().map(|stage| format!(", {stage}")).unwrap_or_default();
                 self.audit.note(

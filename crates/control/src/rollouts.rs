@@ -10,7 +10,7 @@ use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use tonic::Status;
 
-use crate::{Control, cluster::Job, now_us, outbox, policies, store::TallyUpdate, store_failed};
+use crate::{Control, jobs::Job, now_us, outbox, policies, store::TallyUpdate, store_failed};
 
 /// A shadow begins this much earlier, so that it knows the conversations and counts under way.
 const WARM_UP_US: i64 = 24 * 3_600_000_000;

@@ -37,7 +37,7 @@ pub(crate) struct State {
     pub(crate) revoked_names: BTreeMap<String, u64>,
     /// The ids of nodes, join tokens, sessions and logins, until their credentials have expired anyway.
     pub(crate) revoked_ids: BTreeMap<String, u64>,
-    /// The fingerprints of agent tokens, likewise.
+    /// The fingerprints of agents' tokens and of operators' OIDC tokens, likewise.
     pub(crate) revoked_tokens: Arc<BTreeMap<String, u64>>,
     /// Of the issuer's keys and, added to its own count, of every policy's.
     pub(crate) rotations: u32,
@@ -66,6 +66,9 @@ pub(crate) struct Proposal {
 pub(crate) enum Change {
     /// Only drops what has expired, as every change does. The first one founds the group.
     Tidy,
+    /// An enforcer holds the state at this group and index. If the log has not come so far, it was restored from a
+    /// backup, and takes a later group, so that enforcers heed it again.
+    Overtake(u64, u64),
     Halt(Halt),
     /// If `limited`, only the halts of operators who are limited too.
     Lift {
@@ -123,7 +126,10 @@ impl State {
         (self.index, self.group) = (index, if self.group == 0 { at_ms } else { self.group });
         self.drop_expired(at_ms);
         match change {
-            Change::Tidy => {}
+            Change::Overtake(group, held) if (group, held) >= (self.group, index) => {
+                self.group = group.saturating_add(1)
+            }
+            Change::Tidy | Change::Overtake(..) => {}
             Change::Halt(halt) if self.halt_ids.contains(&halt.id) => {}
             Change::Halt(halt) if self.halts.len() >= share(MAX_HALTS, halt.limited) => {
                 return Err(format!("there are {} halts already; lift some", self.halts.len()));
@@ -198,9 +204,14 @@ impl State {
     /// Whether a [`Change::Tidy`] would do anything that enforcers or operators could see.
     pub(crate) fn is_untidy(&self, now_ms: u64) -> bool {
         let graces = self.policy_keys.values().map(|keys| keys.grace_ends).chain([self.rotation_ends]);
-        let halts = self.halts.iter().map(|halt| halt.expires_at_us.unsigned_abs() / 1000);
+        let expiries =
+            self.halts.iter().map(|it| it.expires_at_us).chain(self.operators.values().map(|it| it.expires_at_us));
+        let closed =
+            self.breakers.values().flat_map(|tools| tools.values()).filter(|it| it.state == breaker::State::Closed);
+        let ends =
+            expiries.map(|us| us.unsigned_abs() / 1000).chain(closed.map(|it| it.since_ms + KEEP_CLOSED_BREAKER_MS));
         self.group == 0
-            || graces.chain(halts).chain(self.earlier_issuers.values().copied()).any(|end| (1..=now_ms).contains(&end))
+            || graces.chain(ends).chain(self.earlier_issuers.values().copied()).any(|end| (1..=now_ms).contains(&end))
     }
 
     pub(crate) fn issuer_version(&self) -> u32 {

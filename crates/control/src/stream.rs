@@ -12,7 +12,13 @@ use tokio::{
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, Streaming};
 
-use crate::{Control, credentials, fleet::Seat, peers::decode, published::Published, state::State};
+use crate::{
+    Control, credentials,
+    fleet::Seat,
+    peers::decode,
+    published::Published,
+    state::{Change, State},
+};
 
 const RENEW_EVERY: Duration = Duration::from_secs(3600);
 const RETRY_STORE: Duration = Duration::from_secs(1);
@@ -21,13 +27,14 @@ const RETRY_STORE: Duration = Duration::from_secs(1);
 pub(crate) fn start(
     control: Arc<Control>,
     node: credentials::Node,
+    held: (u64, u64),
     seat: Seat,
     inbox: Streaming<SyncRequest>,
 ) -> ReceiverStream<Result<SyncResponse, Status>> {
     let ((outbox, responses), Node { name, applied_version, .. }) =
         (mpsc::channel(64), seat.node().unwrap_or_default());
     tracing::info!(node = name.as_str(), policy = node.policy, "an enforcer connected");
-    tokio::spawn(Stream { control, node, name, applied_version, outbox }.serve(seat, inbox));
+    tokio::spawn(Stream { control, node, name, applied_version, held, outbox }.serve(seat, inbox));
     ReceiverStream::new(responses)
 }
 
@@ -44,6 +51,8 @@ struct Stream {
     name: String,
     /// What the node ran when it connected.
     applied_version: u64,
+    /// The group and index of the state that it held then.
+    held: (u64, u64),
     outbox: mpsc::Sender<Result<SyncResponse, Status>>,
 }
 
@@ -61,6 +70,7 @@ impl Stream {
         let ended = tokio::select! {
             ended = self.receive(&mut seat, inbox, &unsaved, batches) => ended,
             ended = self.send_guards(&has_keys) => ended,
+            ended = self.overtake() => ended,
             ended = self.send_config(&has_keys) => ended,
             ended = self.spool_records(to_spool) => ended,
             ended = self.renew_credential() => ended,
@@ -133,6 +143,18 @@ impl Stream {
             has_keys.notify_one();
             views.changed().await.map_err(|_| Status::unavailable("it is stopping"))?;
         }
+    }
+
+    /// A node that is ahead ignores this one. Either this one lags, or the group was restored.
+    async fn overtake(&self) -> Result<(), Status> {
+        let is_ahead = || {
+            let state = self.control.group.current();
+            self.held > (state.group, state.index)
+        };
+        while is_ahead() && self.control.commit(Change::Overtake(self.held.0, self.held.1)).await.is_err() {
+            sleep(RETRY_STORE).await;
+        }
+        std::future::pending().await
     }
 
     /// Sends the policy and its pins, and from then on what changes. The halts go first, so that a

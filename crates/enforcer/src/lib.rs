@@ -155,7 +155,7 @@ impl Enforcer {
         let (head, body) = request.into_parts();
         let is_unary = head.uri.path().starts_with("/pawlgate.v1.") && !head.uri.path().ends_with("/Decide");
         let body = match is_unary {
-            false => Body::new(body),
+            false => gateway::messages(body),
             true => match self.gateway.whole_message(body).await {
                 Ok(message) => message.into(),
                 Err(StatusCode::PAYLOAD_TOO_LARGE) => {

@@ -1,7 +1,8 @@
 //! Records on their way to the control plane.
 
-use std::{io, pin::Pin, time::UNIX_EPOCH};
+use std::{io, pin::Pin};
 
+use api::now_us;
 use api::{Decision, Milestone, Notice, Record, record::Event};
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -89,8 +90,4 @@ impl engine::Records for Spooled {
     fn sync(&self, position: u64) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send + '_>> {
         Box::pin(self.run.spool.synced(position))
     }
-}
-
-fn now_us() -> i64 {
-    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }

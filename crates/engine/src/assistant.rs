@@ -86,6 +86,9 @@ impl Engine {
             self.recollect::<String>(revision, topic),
             self.recollect::<Vec<String>>(revision, words_topic(revision, call))
         );
+        let (Ok(doubt), Ok(words)) = (doubt, words) else {
+            return Some("what the user said cannot be looked up now".into());
+        };
         if doubt.is_some() {
             return doubt;
         }
@@ -123,7 +126,9 @@ impl Engine {
             return true;
         }
         let topic = words_topic(revision, call);
-        let mut words = self.recollect::<Vec<String>>(revision, topic).await.unwrap_or_default();
+        let Ok(mut words) = self.recollect::<Vec<String>>(revision, topic).await.map(Option::unwrap_or_default) else {
+            return false;
+        };
         for message in messages {
             let message = revision
                 .masker

@@ -27,7 +27,7 @@ pub(crate) struct Case<'a> {
     /// Whether `set_args` has been applied, if the tool has any.
     is_filled: bool,
     /// It is refused even under `mode: observe`.
-    pub(crate) is_halted: bool,
+    pub(crate) is_always_refused: bool,
     /// The pattern that screening found in its arguments.
     pub(crate) injection: Option<&'a str>,
     /// `None` for a live call.
@@ -64,7 +64,7 @@ impl<'a> Case<'a> {
             arguments: Arguments::read(call.arguments, max_json_depth, given.is_none().then_some(&revision.masker)),
             allowed_by: "",
             is_filled: false,
-            is_halted: false,
+            is_always_refused: false,
             injection: None,
             given,
             is_presumed: false,
@@ -73,10 +73,10 @@ impl<'a> Case<'a> {
 
     /// Stages 2 and 3, and what stage 4 must ask of the ledger.
     pub(crate) fn examine(&mut self, engine: &Engine) -> Result<Admission<'a>, Refusal> {
-        engine.halts.load().check(self).inspect_err(|_| self.is_halted = true)?;
+        engine.halts.load().check(self).inspect_err(|_| self.is_always_refused = true)?;
         // It may have been revoked while the call waited.
         if engine.is_revoked(self.call.caller) {
-            self.is_halted = true;
+            self.is_always_refused = true;
             return Err(Refusal::new(
                 Code::NotAllowed,
                 "identity",
@@ -121,7 +121,7 @@ impl<'a> Case<'a> {
     /// must put in, are not fit to be passed on.
     pub(crate) fn is_observed(&self) -> bool {
         self.revision.policy.mode == Mode::Observe
-            && !self.is_halted
+            && !self.is_always_refused
             && self.arguments.require_readable().is_ok()
             && (self.is_filled || self.tool.is_none())
     }

@@ -1,14 +1,13 @@
 //! Which conversation a call belongs to, and stopping and resuming one.
 
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
 use api::{Entry, StoppedFilter, record::Event};
-use ledger::{Digest, Key, Op, Stamp, Standing, Step, Verdict};
+use ledger::{Digest, Key, Op, Stamp, Standing, Verdict};
 use policy::Policy;
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
-use crate::{Call, Code, Engine, Refusal, Revision, canonical, entries, refusal::Cause};
+use crate::{Call, Code, Engine, Refusal, Revision, canonical, entries, refusal::Cause, steps};
 
 /// Calls without an id form one conversation, whose caps start afresh after this long without one.
 pub(crate) const IDLE_MS: u64 = 30 * 60_000;
@@ -21,7 +20,7 @@ pub use api::Conversation as Resumed;
 pub(crate) struct Name<'a> {
     tenant: Cow<'a, str>,
     user: Cow<'a, str>,
-    /// Only where there is no id.
+    /// Of the latest call. It tells conversations apart only where there is no id.
     agent: Cow<'a, str>,
     pub(crate) id: Cow<'a, str>,
 }
@@ -36,9 +35,8 @@ impl<'a> Conversation<'a> {
     pub(crate) fn of(policy: &str, call: &Call<'a>) -> Self {
         let caller = call.caller;
         let id = shortened(caller.conversation.as_deref().or(call.conversation).unwrap_or_default());
-        let agent = if id.is_empty() { caller.agent.as_str() } else { "" };
-        let name =
-            Name { tenant: caller.tenant.as_str().into(), user: caller.user.as_str().into(), agent: agent.into(), id };
+        let [tenant, user, agent] = [&caller.tenant, &caller.user, &caller.agent].map(|text| text.as_str().into());
+        let name = Name { tenant, user, agent, id };
         Self { key: name.key(policy), name }
     }
 
@@ -62,7 +60,7 @@ impl<'a> Conversation<'a> {
 
     /// What tells it from the user's other conversations.
     pub(crate) fn parts(&self) -> [&str; 2] {
-        [&self.name.agent, &self.name.id]
+        self.name.parts()
     }
 }
 
@@ -77,12 +75,13 @@ impl Call<'_> {
 }
 
 impl Name<'_> {
-    /// Its tag is the user's, so that a user's limits and conversations share a Redis slot.
+    fn parts(&self) -> [&str; 2] {
+        [if self.id.is_empty() { &self.agent } else { "" }, &self.id]
+    }
+
     fn key(&self, policy: &str) -> Key {
-        Key {
-            tag: Digest::of(&[&self.tenant, &self.user]),
-            name: Digest::of(&["conversation", policy, &self.agent, &self.id]),
-        }
+        let [agent, id] = self.parts();
+        Key { tag: steps::user_tag(&self.tenant, &self.user), name: Digest::of(&["conversation", policy, agent, id]) }
     }
 
     fn matches(&self, filter: &StoppedFilter) -> bool {
@@ -105,18 +104,6 @@ fn stopped_roster(policy: &str) -> Key {
     Key { tag: Digest::of(&[policy]), name: Digest::of(&["stopped"]) }
 }
 
-/// A step of one operation, under an id that no other step has.
-pub(crate) fn single(call: Uuid, purpose: &str, key: Key, op: Op) -> Arc<Step> {
-    Arc::new(Step { id: step_id(call, purpose), ops: vec![(key, op)] })
-}
-
-pub(crate) fn step_id(call: Uuid, purpose: &str) -> Digest {
-    let mut digester = ledger::Digester::default();
-    digester.part(call.as_bytes());
-    digester.part(purpose.as_bytes());
-    digester.finish()
-}
-
 impl Engine {
     /// Counts a refusal against its conversation, and returns what to answer: in a conversation that
     /// is stopped, or that this stops, it is `conversation_stopped`.
@@ -130,15 +117,13 @@ impl Engine {
         if refusal.retryable || refusal.cause == Cause::Accident {
             return refusal;
         }
-        let (id, cause) = (Uuid::now_v7(), refusal.cause);
+        let cause = refusal.cause;
         let stops = refusal.code == Code::ConversationStopped;
         // A call that only met an earlier stop must not stop again what was resumed meanwhile.
         let stop = stops && refusal.rule != crate::admission::ALREADY_STOPPED;
         let op = Op::Refusal { idle_ms: conversation.idle_ms(), max_refusals: policy.conversation.max_refusals, stop };
         let ops = vec![(conversation.key, op), crate::risk::refusal(&policy.name, conversation.key)];
-        let Ok(Verdict::Applied(readings)) =
-            self.ledger.apply_stamped(&Arc::new(Step { id: step_id(id, "refusal"), ops }), stamp).await
-        else {
+        let Ok(Verdict::Applied(readings)) = self.ledger.apply_stamped(&steps::fresh(ops), stamp).await else {
             return refusal;
         };
         let is = |standing: Standing| readings.first() == Some(&(standing as u64));
@@ -148,7 +133,7 @@ impl Engine {
         // At every such call, so that the roster keeps it as long as the stop lasts.
         let member = serde_json::to_string(&conversation.name).unwrap_or_default();
         self.ledger
-            .apply(&single(id, "enrol", stopped_roster(&policy.name), Op::Enrol { member, keep_ms: ledger::KEEP_MS }))
+            .apply(&steps::fresh([(stopped_roster(&policy.name), Op::Enrol { member, keep_ms: ledger::KEEP_MS })]))
             .await
             .ok();
         if !is(Standing::JustStopped) {
@@ -161,10 +146,7 @@ impl Engine {
     /// Returns whether the ledger has heard.
     pub(crate) async fn learn(&self, conversation: Key, lesson: crate::provenance::Lesson, stamp: &mut Stamp) -> bool {
         let Some(op) = lesson.into_op() else { return true };
-        matches!(
-            self.ledger.apply_stamped(&single(Uuid::now_v7(), "learn", conversation, op), stamp).await,
-            Ok(Verdict::Applied(_))
-        )
+        matches!(self.ledger.apply_stamped(&steps::fresh([(conversation, op)]), stamp).await, Ok(Verdict::Applied(_)))
     }
 
     /// Revives the stopped conversations that match `filter`, with fresh caps.
@@ -178,8 +160,7 @@ impl Engine {
             .collect();
         let (mut resumed, mut stamp) = (Vec::new(), Stamp::default());
         for found in found.chunks(100) {
-            let ops = found.iter().map(|it| (it.key, Op::Resume { since_ms: filter.since_ms })).collect();
-            let step = Arc::new(Step { id: step_id(Uuid::now_v7(), "resume"), ops });
+            let step = steps::fresh(found.iter().map(|it| (it.key, Op::Resume { since_ms: filter.since_ms })));
             let Verdict::Applied(readings) = self.ledger.apply_stamped(&step, &mut stamp).await? else {
                 return Err(ledger::Error::Unavailable("Redis took too long".into()));
             };

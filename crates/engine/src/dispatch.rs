@@ -159,6 +159,20 @@ impl Failure {
 
 pub(crate) const CANCELLED: &str = "the caller cancelled it";
 
+impl Failure {
+    pub fn unknown(detail: impl Into<String>) -> Self {
+        Self { reach: Reach::Unknown, detail: detail.into() }
+    }
+
+    pub fn rejected(detail: impl Into<String>) -> Self {
+        Self { reach: Reach::Rejected, detail: detail.into() }
+    }
+
+    pub(crate) fn cancelled() -> Self {
+        Self { reach: Reach::Cancelled, detail: CANCELLED.into() }
+    }
+}
+
 pub(crate) fn timed_out(timeout: Duration) -> Failure {
     Failure { reach: Reach::Unknown, detail: format!("no answer within {}", humantime::format_duration(timeout)) }
 }
@@ -205,7 +219,7 @@ pub(crate) async fn execute<D: Dispatch>(
             result = dispatch.send(target) => result,
             () = clock.reaches(deadline) => Err(timed_out(timeout)),
             // A client that gives up on a write under a key will come back for its result.
-            () = case.call.cancelled(), if target.idempotency_key.is_none() => Err(Failure { reach: Reach::Cancelled, detail: CANCELLED.into() }),
+            () = case.call.cancelled(), if target.idempotency_key.is_none() => Err(Failure::cancelled()),
         };
         let is_safe = match result.as_ref().map_err(|failure| failure.reach) {
             Ok(_) | Err(Reach::Rejected | Reach::Cancelled) => return result,

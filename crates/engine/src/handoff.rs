@@ -4,10 +4,9 @@
 use api::KeptResult;
 use ledger::{Digest, Key, Op, Span, Verdict};
 use serde::{Deserialize, Serialize};
-use uuid::Uuid;
 
 use crate::{
-    About, Call, Door, Engine, Revision, Ticket, arguments::Arguments, canonical, conversation::single, notes::Topic,
+    About, Call, Door, Engine, Refusal, Revision, Ticket, arguments::Arguments, canonical, notes::Topic, steps,
 };
 
 /// As long as an approval may take, by default.
@@ -54,9 +53,12 @@ impl Engine {
     }
 
     /// Costs nothing under a policy that serves no model, unless the call may have been at a hook.
-    pub async fn handoff(&self, revision: &Revision, call: &Call<'_>) -> Option<Handoff> {
+    pub async fn handoff(&self, revision: &Revision, call: &Call<'_>) -> Result<Option<Handoff>, Refusal> {
         let was_hooked = call.door == Door::Mcp && call.conversation.is_none() && !call.about.tool_call_id.is_empty();
-        let [own, _] = (revision.policy.serves_models || was_hooked).then(|| self.topics(revision, call))?;
+        if !revision.policy.serves_models && !was_hooked {
+            return Ok(None);
+        }
+        let [own, _] = self.topics(revision, call);
         Box::pin(self.recollect(revision, own)).await
     }
 
@@ -78,7 +80,7 @@ impl Engine {
 
     /// The result of a call that no other door has taken over has come back, in a request to the model.
     pub async fn hear_back(&self, revision: &Revision, call: &Call<'_>, result: KeptResult) -> Option<()> {
-        let mut ticket = self.take(&self.handoff(revision, call).await?.ticket?).await?;
+        let mut ticket = self.take(&self.handoff(revision, call).await.ok()??.ticket?).await?;
         // The model is shown it as any other result of its history.
         (ticket.review, ticket.behalf) = (None, None);
         self.finish(revision, ticket, result).await.ok().map(drop)
@@ -91,7 +93,7 @@ impl Engine {
 
     /// That admission, for the first to ask.
     pub async fn hear_hook(&self, revision: &Revision, call: &Call<'_>) -> Option<Ticket> {
-        let mut ticket: Ticket = self.recollect(revision, hook_topic(revision, call)).await?;
+        let mut ticket: Ticket = self.recollect(revision, hook_topic(revision, call)).await.ok()??;
         ticket.extend();
         self.once(&ticket, "hooked").await
     }
@@ -102,9 +104,8 @@ impl Engine {
 
     async fn once(&self, ticket: &Ticket, purpose: &str) -> Option<Ticket> {
         let key = Key { tag: ticket.conversation.tag, name: Digest::of(&[purpose, &ticket.id.to_string()]) };
-        let once = Op::Count { span: Span::Sliding(ticket.timeout_ms.max(KEEP_MS)), max: 1, amount: 1, soft: false };
-        matches!(self.ledger.apply(&single(Uuid::now_v7(), "take", key, once)).await, Ok(Verdict::Applied(_)))
-            .then(|| ticket.clone())
+        let once = Op::Count { span: Span::Sliding(ticket.timeout_ms + ASKING_MS), max: 1, amount: 1, soft: false };
+        matches!(self.ledger.apply(&steps::fresh([(key, once)])).await, Ok(Verdict::Applied(_))).then(|| ticket.clone())
     }
 
     /// With the call's id, and without.

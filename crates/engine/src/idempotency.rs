@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     Code, Engine, Refusal, canonical,
     case::Case,
-    conversation::{single, step_id},
     refusal::Cause,
+    steps::{self, step_id},
 };
 
 const MAX_KEPT: usize = 1 << 20;
@@ -68,7 +68,7 @@ impl Claim {
     /// Returns whether the ledger has heard. If not, it will.
     pub(crate) async fn conclude(&self, engine: &Engine, end: End) -> bool {
         let op = Op::Conclude { owner: self.owner, keep_ms: self.keep_ms, end };
-        engine.ledger.note(single(uuid::Uuid::now_v7(), "conclude", self.key, op)).await
+        engine.ledger.note(steps::fresh([(self.key, op)])).await
     }
 
     pub(crate) async fn result(&self, engine: &Engine, keys: &Keyring) -> Result<KeptResult, Refusal> {

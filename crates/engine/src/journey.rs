@@ -28,6 +28,8 @@ pub struct Journey<'a> {
     pub(crate) grant: Option<Grant>,
     pub(crate) approval_id: Option<String>,
     pub has_taken_approval: bool,
+    /// The ledger could not say whether another door has seen the call, so its conversation is not known.
+    pub(crate) is_blind: bool,
     pub(crate) funding: crate::budgets::Funding,
     /// The rules whose question is left to the client.
     pub(crate) questions: Vec<String>,
@@ -42,6 +44,11 @@ pub(crate) enum Cleared<T> {
 }
 
 impl Journey<'_> {
+    /// For a call whose [`Engine::handoff`] gave this.
+    pub fn after<T>(handoff: &Result<T, Refusal>) -> Self {
+        Self { is_blind: handoff.is_err(), ..Self::default() }
+    }
+
     /// For a call that is sent because it has been approved.
     pub fn approved(id: String, binding: String) -> Self {
         Self { approval_id: Some(id.clone()), grant: Some(Grant { id, binding }), ..Self::default() }

@@ -1,13 +1,10 @@
 //! What one request leaves for a later one of the same user, at any node. It lies encrypted in the ledger.
 
-use std::sync::Arc;
-
 use identity::Caller;
-use ledger::{Digest, Key, Op, Step};
+use ledger::{Key, Op};
 use serde::{Serialize, de::DeserializeOwned};
-use uuid::Uuid;
 
-use crate::{Engine, Revision, canonical, conversation::step_id, records::now_us};
+use crate::{Engine, Refusal, Revision, canonical, records::now_us, steps};
 
 /// Where a note lies.
 #[derive(Clone, Copy)]
@@ -17,7 +14,7 @@ impl Revision {
     pub fn topic(&self, caller: &Caller, parts: &[&str]) -> Topic {
         let user = [caller.tenant.as_str(), &caller.user];
         Topic(Key {
-            tag: Digest::of(&user),
+            tag: steps::user_tag(&caller.tenant, &caller.user),
             name: canonical::keyed(self.keys.fact_key(), &[&["note"], user.as_slice(), parts].concat()),
         })
     }
@@ -39,21 +36,17 @@ impl Engine {
         let keep = |&Topic(key): &Topic| {
             Some((key, Op::Keep { text: cipher.encrypt(key.name.as_str(), json.clone())?, keep_ms }))
         };
-        self.ledger
-            .apply(&Arc::new(Step {
-                id: step_id(Uuid::now_v7(), "note"),
-                ops: topics.iter().filter_map(keep).collect(),
-            }))
-            .await
-            .is_ok()
+        self.ledger.apply(&steps::fresh(topics.iter().filter_map(keep))).await.is_ok()
     }
 
-    /// `None` also if the ledger does not answer.
-    pub async fn recollect<T: DeserializeOwned>(&self, revision: &Revision, Topic(key): Topic) -> Option<T> {
-        let json = revision.keys.cipher().decrypt(key.name.as_str(), &self.ledger.result(&key).await.ok()??)?;
-        serde_json::from_slice::<(i64, T)>(&json)
-            .ok()
-            .filter(|(until_us, _)| now_us() < *until_us)
-            .map(|(_, note)| note)
+    pub async fn recollect<T: DeserializeOwned>(
+        &self,
+        revision: &Revision,
+        Topic(key): Topic,
+    ) -> Result<Option<T>, Refusal> {
+        let text = self.ledger.result(&key).await.map_err(|_| Refusal::unavailable("ledger"))?;
+        let json = text.and_then(|text| revision.keys.cipher().decrypt(key.name.as_str(), &text));
+        let note = json.and_then(|json| serde_json::from_slice::<(i64, T)>(&json).ok());
+        Ok(note.filter(|(until_us, _)| now_us() < *until_us).map(|(_, note)| note))
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ledger::Ledger;
 use policy::{Effect, Returns};
 
-use crate::{Engine, case::Case, records::now_us};
+use crate::{Engine, case::Case};
 
 /// The rule that asks for approval after a loss.
 pub(crate) const RULE: &str = "ledger";
@@ -19,7 +19,7 @@ impl Engine {
         let may = case.revision.policy.reads_without_ledger
             && case.effect == Effect::Read
             && case.tool.is_some_and(is_harmless);
-        may.then(|| self.spare.get_or_init(|| Ledger::scratch(None, Arc::new(|| now_us().unsigned_abs() / 1000))))
+        may.then(|| self.spare.get_or_init(|| Ledger::scratch(None, Arc::new(api::now_ms))))
     }
 
     /// Asks the ledger, or in its place the spare one. Also returns the one that answered.

@@ -1,19 +1,19 @@
 //! Permission as a value: nothing is dispatched without a [`Permit`], and none ends without a record.
 
-use std::{io, sync::Arc};
+use std::io;
 
 use api::{KeptResult, Outcome, Usage, record::Event};
 use breaker::Ending;
-use ledger::{Digest, End, Op, Slot, Stamp, Step};
+use ledger::{Digest, End, Op, Slot, Stamp};
 use policy::{Definition, Effect, Returns};
 
 use crate::{
     Attendant, Code, Engine, Failure, Reach, Refusal, Revision, Status, Ticket,
     case::Case,
-    conversation::{single, step_id},
     provenance::Lesson,
     records::{self, now_us},
     result::{Cleaned, Verdict},
+    steps,
     ticket::Settlement,
 };
 
@@ -148,7 +148,7 @@ impl<'a> Permit<'a> {
         {
             // Under no tool's name, since it must end no run of failures.
             let op = Op::Success { tool: Digest::of(&[]), facts: vec![write] };
-            self.engine.ledger.note(single(self.ticket.id, "unknown", self.ticket.conversation, op)).await;
+            self.engine.ledger.note(steps::step(self.ticket.id, "unknown", [(self.ticket.conversation, op)])).await;
         }
         // An upstream that turns a request away is still up, so that counts as the tool's own error would.
         let ending = match failure.reach {
@@ -217,8 +217,8 @@ impl<'a> Permit<'a> {
         if ops.is_empty() {
             return;
         }
-        // Awaited, so that the caller's next call sees it. If it is lost, a later call is refused or asked about.
-        let (step, mut stamp) = (Arc::new(Step { id: step_id(self.ticket.id, "settle"), ops }), Stamp::default());
+        // Awaited, so that the caller's next call sees it. If it is lost, so are its facts, words, marks and count of failures.
+        let (step, mut stamp) = (steps::step(self.ticket.id, "settle", ops), Stamp::default());
         if let (Ok(_), Some(outcome)) =
             (Box::pin(self.engine.ledger.apply_stamped(&step, &mut stamp)).await, &mut self.outcome)
         {

@@ -1,5 +1,6 @@
 //! Turns a call into its records. All that a caller or a tool wrote is masked and bounded here.
 
+pub(crate) use api::now_us;
 use std::{borrow::Cow, collections::BTreeMap, io, pin::Pin};
 
 use api::{Decision, Outcome, record::Event};
@@ -42,10 +43,6 @@ pub(crate) struct Identity {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) delegation: Vec<String>,
     pub(crate) claims: Option<Box<RawValue>>,
-}
-
-pub(crate) fn now_us() -> i64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as i64
 }
 
 pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refusal>) -> Decision {

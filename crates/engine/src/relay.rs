@@ -62,8 +62,7 @@ impl Engine {
         has_failed: bool,
     ) -> Result<u64, Refusal> {
         if ticket.has_expired() {
-            let failure = Failure { reach: Reach::Unknown, detail: crate::permit::TOO_LATE.into() };
-            return Err(Permit::new(self, ticket).fail(&failure, revision).await);
+            return Err(self.end_late(revision, ticket).await);
         }
         let mut permit = Permit::new(self, ticket);
         permit.usage = usage;
@@ -124,7 +123,7 @@ impl Opened<'_> {
         tokio::select! {
             biased;
             done = work => done,
-            () = gone => Err(Failure { reach: Reach::Cancelled, detail: dispatch::CANCELLED.into() }),
+            () = gone => Err(Failure::cancelled()),
             _ = tokio::time::timeout(timeout, renew) => Err(dispatch::timed_out(timeout)),
         }
     }

@@ -80,7 +80,7 @@ pub(crate) struct Settlement {
     pub(crate) max_failures: Option<u64>,
     pub(crate) passage: Passage,
     pub(crate) claim: Option<Claim>,
-    /// The fact to keep if its outcome is unknown, whatever key it or its retry may have.
+    /// The fact to keep if it gets no answer at all, whatever key it or its retry may have.
     pub(crate) write: Option<Digest>,
     pub(crate) reservation: Option<Box<Reservation>>,
 }

@@ -28,9 +28,12 @@ impl<'a> Client<'a> {
 impl Gateway {
     pub async fn call(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>) -> Result<Reply, Refusal> {
         let handoff = self.engine.handoff(&live.revision, call).await;
+        let (mut journey, handoff) = (Journey::after(&handoff), handoff.unwrap_or_default());
         let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
         let live = &self.active.ready_for(live, call).await;
-        let refusal = match self.travel(live, call, client, &mut Journey::default()).await {
+        let travelled = self.travel(live, call, client, &mut journey).await;
+        drop(journey);
+        let refusal = match travelled {
             Ok(reply) => return Ok(reply),
             Err(refusal) => refusal,
         };
@@ -54,9 +57,10 @@ impl Gateway {
 
     /// Also gives the revision that decided.
     pub async fn begin(&self, live: &Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
-        let handoff = if call.door == Door::Model { None } else { self.engine.handoff(&live.revision, call).await };
+        let handoff = if call.door == Door::Model { Ok(None) } else { self.engine.handoff(&live.revision, call).await };
+        let (mut journey, handoff) = (Journey::after(&handoff), handoff.unwrap_or_default());
         let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
-        let (mut live, mut journey) = (self.active.ready_for(live, call).await, Journey::default());
+        let mut live = self.active.ready_for(live, call).await;
         if let Some(handoff) = &handoff
             && let Some(ticket) = Box::pin(self.engine.take_over(&live.revision, call, handoff)).await
         {

@@ -94,7 +94,6 @@ impl Active {
     /// Keeps the listings fresh. Never returns.
     pub async fn discover(&self) {
         loop {
-            let mut pause = REFRESH_EVERY;
             let round = async {
                 let Some(live) = self.live() else { return std::future::pending().await };
                 if self.has_tried_upstreams() {
@@ -110,16 +109,18 @@ impl Active {
                         .iter()
                         .for_each(|upstream| _ = upstreams.entry(&upstream.name).or_insert(version));
                 }
-                let mut all = std::pin::pin!(join_all(Vec::from_iter(
-                    upstreams.into_iter().map(|(name, live)| self.list(live, name, None))
-                )));
-                let early = timeout(PATIENCE, &mut all).await;
-                self.discovery.has_tried_all.store(true, Ordering::Relaxed);
-                let succeeded = if let Ok(early) = early { early } else { all.await };
-                if succeeded.contains(&false) {
-                    pause = RETRY_EVERY;
+                let (mut due, refresh_at) = (Vec::from_iter(upstreams), tokio::time::Instant::now() + REFRESH_EVERY);
+                while !due.is_empty() && tokio::time::Instant::now() < refresh_at {
+                    let mut all =
+                        Box::pin(join_all(Vec::from_iter(due.iter().map(|&(name, live)| self.list(live, name, None)))));
+                    let early = timeout(PATIENCE, &mut all).await;
+                    self.discovery.has_tried_all.store(true, Ordering::Relaxed);
+                    let mut succeeded = if let Ok(early) = early { early } else { all.await }.into_iter();
+                    due.retain(|_| succeeded.next() == Some(false));
+                    tokio::time::sleep(RETRY_EVERY).await;
                 }
-                tokio::time::sleep(pause).await;
+                self.discovery.has_tried_all.store(true, Ordering::Relaxed);
+                tokio::time::sleep_until(refresh_at).await;
             };
             tokio::select! {
                 () = round => {}

@@ -95,7 +95,7 @@ impl Gateway {
         };
         let is_left = found.allowed || found.refusal.is_some_and(is_open);
         if is_left {
-            let handoff = self.engine.handoff(&live.revision, call).await;
+            let handoff = self.engine.handoff(&live.revision, call).await.unwrap_or_default();
             self.engine
                 .announce(&live.revision, &handoff.as_ref().map_or(Call { ..*call }, |it| it.complete(call)), None)
                 .await;

@@ -9,6 +9,7 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body as _, Incoming};
 use identity::Caller;
 use tokio::time::{Instant, timeout_at};
+use upstream::Pieces;
 
 use crate::{Gateway, Live, fault::Fault};
 
@@ -47,16 +48,12 @@ pub(crate) async fn body(body: Incoming, max: usize) -> Result<Bytes, Fault> {
     if body.size_hint().lower() > max as u64 {
         return Err(too_large());
     }
-    let (mut body, mut first, mut all, began) = (Limited::new(body, max), Bytes::new(), Vec::new(), Instant::now());
+    let (mut pieces, began) = (Pieces::expecting(&body), Instant::now());
+    let mut body = Limited::new(body, max);
     loop {
-        let due = began + PATIENCE + Duration::from_secs(first.len().max(all.len()) as u64 / SLOWEST_BYTES);
-        match timeout_at(due, body.frame()).await {
-            Ok(None) => return Ok(if all.is_empty() { first } else { all.into() }),
-            // Later pieces are copied, since each may hold on to a whole buffer.
-            Ok(Some(Ok(frame))) => match frame.into_data().unwrap_or_default() {
-                data if first.is_empty() && all.is_empty() => first = data,
-                data => [std::mem::take(&mut first), data].iter().for_each(|piece| all.extend_from_slice(piece)),
-            },
+        match timeout_at(due(began, pieces.size()), body.frame()).await {
+            Ok(None) => return Ok(pieces.join()),
+            Ok(Some(Ok(frame))) => pieces.push(frame.into_data().unwrap_or_default()),
             Ok(Some(Err(error))) if error.is::<LengthLimitError>() => return Err(too_large()),
             Ok(Some(Err(_))) => return Err(Fault::invalid("the request ended early")),
             Err(_) => return Err(Fault::new(StatusCode::REQUEST_TIMEOUT, "the request comes too slowly")),
@@ -84,5 +81,47 @@ pub(crate) fn about(headers: &HeaderMap) -> About<'_> {
         parent: header(headers, &["traceparent"]).and_then(Parent::parse),
         trace_state: header(headers, &["tracestate"]).unwrap_or_default(),
         ..About::default()
+    }
+}
+
+fn due(began: Instant, received: usize) -> Instant {
+    began + PATIENCE + Duration::from_secs(received as u64 / SLOWEST_BYTES)
+}
+
+/// A stream of gRPC messages, which may rest between two, and breaks off if one comes as slowly as a body may not.
+pub fn messages(incoming: Incoming) -> axum::body::Body {
+    axum::body::Body::from_stream(futures_util::stream::try_unfold(
+        (incoming, Message::default()),
+        async |(mut incoming, mut message)| {
+            let frame = match message.began {
+                Some(began) => timeout_at(due(began, message.received), incoming.frame()).await?,
+                None => incoming.frame().await,
+            };
+            let data = frame.transpose()?.map(|frame| frame.into_data().unwrap_or_default());
+            Ok::<_, axum::BoxError>(data.inspect(|data| message.follow(data)).map(|data| (data, (incoming, message))))
+        },
+    ))
+}
+
+/// The one that is under way. Five bytes come first, of which the last four are its length.
+#[derive(Default)]
+struct Message {
+    began: Option<Instant>,
+    received: usize,
+    length: usize,
+}
+
+impl Message {
+    fn follow(&mut self, mut data: &[u8]) {
+        while let Some(&byte) = data.first() {
+            self.length =
+                if (1..5).contains(&self.received) { self.length << 8 | usize::from(byte) } else { self.length };
+            let taken = if self.received < 5 { 1 } else { data.len().min(5 + self.length - self.received) };
+            (self.received, data) = (self.received + taken, data.split_at(taken).1);
+            if self.received == 5 + self.length {
+                *self = Self::default();
+            }
+        }
+        self.began = (self.received > 0).then(|| self.began.unwrap_or_else(Instant::now));
     }
 }

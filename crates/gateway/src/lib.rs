@@ -29,6 +29,7 @@ use engine::Engine;
 pub use exposure::Exposure;
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use hyper::body::Incoming;
+pub use intake::messages;
 pub use mcp::parse_request;
 pub use persist::{Persistence, Persistent};
 

@@ -1,6 +1,6 @@
 //! An answer that is made in a task of its own, which therefore learns when the client leaves and can still settle.
 
-use std::io;
+use std::{io, time::Duration};
 
 use axum::body::Body;
 use bytes::Bytes;
@@ -12,7 +12,9 @@ use tokio::sync::mpsc;
 use crate::fault::Fault;
 
 /// Pieces that wait for a slow client. Past that, the upstream waits.
-const BACKLOG: usize = 4;
+pub(crate) const BACKLOG: usize = 4;
+/// A client that takes no piece for this long counts as gone.
+pub(crate) const STALLED: Duration = Duration::from_secs(30);
 
 enum Piece {
     Whole(Box<Response<Body>>),
@@ -59,15 +61,19 @@ impl Pipe {
     }
 
     pub(crate) async fn whole(&self, response: Response<Body>) {
-        self.0.send(Piece::Whole(response.into())).await.ok();
+        self.put(Piece::Whole(response.into())).await.ok();
     }
 
     pub(crate) async fn begin(&self, status: StatusCode, headers: HeaderMap) -> Result<(), Failure> {
-        self.0.send(Piece::Head(status, headers)).await.map_err(|_| left())
+        self.put(Piece::Head(status, headers)).await
     }
 
     pub(crate) async fn send(&self, bytes: Bytes) -> Result<(), Failure> {
-        self.0.send(Piece::Body(Ok(bytes))).await.map_err(|_| left())
+        self.put(Piece::Body(Ok(bytes))).await
+    }
+
+    async fn put(&self, piece: Piece) -> Result<(), Failure> {
+        self.0.send_timeout(piece, STALLED).await.map_err(|_| left())
     }
 
     pub(crate) async fn gone(&self) {

@@ -148,7 +148,7 @@ impl Gateway {
         let status = opened.attend(work, pipe.gone()).await;
         let is_relayed = status.is_ok();
         let ended = status.and_then(|status| match status.as_u16() {
-            429 | 500.. => Err(Failure { reach: upstream::model::reach(status), detail: format!("HTTP {status}") }),
+            429 | 500.. => Err(Failure { reach: upstream::reach(status), detail: format!("HTTP {status}") }),
             400.. => Ok(Status::Error),
             _ => Ok(Status::Ok),
         });

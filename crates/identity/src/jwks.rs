@@ -25,7 +25,7 @@ const REFETCH_PAUSE: Duration = Duration::from_secs(10);
 /// The pause while there are no keys at all.
 const FIRST_FETCH_PAUSE: Duration = Duration::from_secs(1);
 /// Older keys are fetched again in the background, so that a withdrawn key stops working.
-const MAX_AGE: Duration = Duration::from_secs(300);
+pub(crate) const MAX_AGE: Duration = Duration::from_secs(300);
 
 /// Whether keys from `url` are safe from the network: it is HTTPS, or on this machine.
 pub fn is_trustworthy_url(url: &Url) -> bool {

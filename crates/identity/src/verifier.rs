@@ -50,14 +50,15 @@ fn invalid(reason: impl Into<String>) -> Rejected {
     Rejected::Invalid(reason.into())
 }
 
-/// Checks agent tokens, and remembers the good ones until they expire.
+/// Checks agent tokens, and remembers the good ones for a while.
 pub struct Verifier {
     trust: Trust,
     own: Vec<jsonwebtoken::jwk::Jwk>,
     /// The enforcers' name as an issuer, and their keys.
     minting: Option<(String, Vec<jsonwebtoken::jwk::Jwk>)>,
     remote: Vec<Arc<RemoteKeys>>,
-    verified: Cache<Box<[u8]>, Arc<Caller>>,
+    /// With the time of the check, which is repeated in case the key has been withdrawn.
+    verified: Cache<Box<[u8]>, (u64, Arc<Caller>)>,
 }
 
 impl Verifier {
@@ -79,15 +80,16 @@ impl Verifier {
 
     /// The caller's `user` is empty if the token names none.
     pub async fn verify(&self, token: &[u8]) -> Result<Arc<Caller>, Rejected> {
+        let now = unix_seconds();
         let caller = match self.verified.get(token) {
-            Some(caller) => caller,
-            None => {
+            Some((at, caller)) if now.abs_diff(at) < crate::jwks::MAX_AGE.as_secs() => caller,
+            _ => {
                 let caller = Arc::new(Box::pin(self.check(token)).await?);
-                self.verified.insert(token.into(), Arc::clone(&caller));
+                self.verified.insert(token.into(), (now, Arc::clone(&caller)));
                 caller
             }
         };
-        if caller.expires <= unix_seconds() { Err(invalid("the token has expired")) } else { Ok(caller) }
+        if caller.expires <= now { Err(invalid("the token has expired")) } else { Ok(caller) }
     }
 
     async fn check(&self, token: &[u8]) -> Result<Caller, Rejected> {

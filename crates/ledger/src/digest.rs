@@ -101,3 +101,7 @@ impl Key {
         name
     }
 }
+
+pub(crate) fn unique() -> Digest {
+    Digest::of(&[uuid::Uuid::now_v7().simple().encode_lower(&mut [0; 32])])
+}

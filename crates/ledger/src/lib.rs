@@ -21,7 +21,7 @@ pub use slots::{Lease, NoSlot, Slot, Wanted};
 pub use step::*;
 pub use words::{Word, Words};
 
-use crate::{local::Local, redis::Redis, slots::Inbox};
+use crate::{local::Local, mail::Inbox, redis::Redis};
 
 /// Milliseconds since the Unix epoch, for running the ledger on a time other than its own.
 pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
@@ -29,10 +29,11 @@ pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
 /// How long a step is remembered, for retries and for its undo.
 const STEP_MEMORY_MS: u64 = 60_000;
 /// How long a conversation outlives its last use.
-pub const KEEP_MS: u64 = 24 * 3_600_000;
+pub const KEEP_MS: u64 = DAY_MS;
+pub const DAY_MS: u64 = 86_400_000;
 
 /// The most members that are read of a roster.
-pub const MAX_ROSTER: usize = 100_000;
+const MAX_ROSTER: usize = 100_000;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -184,4 +185,8 @@ impl Ledger {
             Backend::Redis(redis) => redis.run(mode, step).await,
         }
     }
+}
+
+fn now_ms() -> u64 {
+    chrono::Utc::now().timestamp_millis().unsigned_abs()
 }

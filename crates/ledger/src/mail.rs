@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
-use crate::{Backend, Digest, Ledger, slots::unique};
+use crate::{Backend, Digest, Ledger, digest::unique, step::Place};
+use tokio::sync::oneshot;
 
 /// A mailbox with this many unread messages loses the next.
 const UNREAD: usize = 1024;
@@ -30,6 +31,37 @@ pub struct Mailbox {
     pub address: Address,
     receiver: Receiver<Arc<str>>,
     ledger: Ledger,
+}
+
+pub(crate) struct Inbox {
+    pub(crate) node: Digest,
+    mailboxes: Mailboxes,
+    pub(crate) waiters: Mutex<HashMap<String, oneshot::Sender<Place>>>,
+}
+
+impl Default for Inbox {
+    fn default() -> Self {
+        Self { node: unique(), mailboxes: Default::default(), waiters: Mutex::default() }
+    }
+}
+
+impl Inbox {
+    /// `message` is a holder, after `+` if it has a slot now, or `-` if it was pushed out of a full queue.
+    /// After `m` it is the sender, a topic and a text.
+    pub(crate) fn deliver(&self, message: &str) {
+        if let Some((sender, rest)) =
+            message.strip_prefix('m').and_then(|mail| mail.split_at_checked(self.node.as_str().len()))
+        {
+            let (topic, text) = rest.split_at_checked(sender.len()).unwrap_or_default();
+            if sender != self.node.as_str() {
+                self.mailboxes.deliver(topic, text);
+            }
+        } else if let Some((sign, holder)) = message.split_at_checked(1)
+            && let Some(waiter) = self.waiters.lock().remove(holder)
+        {
+            waiter.send(if sign == "+" { Place::Held } else { Place::Full }).ok();
+        }
+    }
 }
 
 impl Address {

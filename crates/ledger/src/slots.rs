@@ -5,8 +5,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use foldhash::HashMap;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::oneshot,
@@ -14,6 +12,7 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
+use crate::digest::unique;
 use crate::{Digest, Key, Ledger, Op, Place, Step, Verdict};
 
 pub(crate) const LEASE_MS: u64 = 10_000;
@@ -54,37 +53,6 @@ pub struct Slot {
     renewal: Option<JoinHandle<()>>,
     is_handed_over: bool,
     pub has_waited: bool,
-}
-
-pub(crate) struct Inbox {
-    pub(crate) node: Digest,
-    pub(crate) mailboxes: crate::mail::Mailboxes,
-    waiters: Mutex<HashMap<String, oneshot::Sender<Place>>>,
-}
-
-impl Default for Inbox {
-    fn default() -> Self {
-        Self { node: unique(), mailboxes: Default::default(), waiters: Mutex::default() }
-    }
-}
-
-impl Inbox {
-    /// `message` is a holder, after `+` if it has a slot now, or `-` if it was pushed out of a full queue.
-    /// After `m` it is the sender, a topic and a text.
-    pub(crate) fn deliver(&self, message: &str) {
-        if let Some((sender, rest)) =
-            message.strip_prefix('m').and_then(|mail| mail.split_at_checked(self.node.as_str().len()))
-        {
-            let (topic, text) = rest.split_at_checked(sender.len()).unwrap_or_default();
-            if sender != self.node.as_str() {
-                self.mailboxes.deliver(topic, text);
-            }
-        } else if let Some((sign, holder)) = message.split_at_checked(1)
-            && let Some(waiter) = self.waiters.lock().remove(holder)
-        {
-            waiter.send(if sign == "+" { Place::Held } else { Place::Full }).ok();
-        }
-    }
 }
 
 impl Ledger {
@@ -164,8 +132,4 @@ impl Drop for Slot {
             self.ledger.free(&self.lease);
         }
     }
-}
-
-pub(crate) fn unique() -> Digest {
-    Digest::of(&[uuid::Uuid::now_v7().simple().encode_lower(&mut [0; 32])])
 }

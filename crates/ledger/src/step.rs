@@ -10,9 +10,9 @@ use crate::{Digest, Key, Words};
 pub const MAX_AMOUNT: u64 = (1 << 53) - 1;
 
 /// A conversation's distinct tools; a call to one more is refused as [`Reason::ToolCalls`].
-pub const MAX_TOOLS: usize = 1024;
+pub(crate) const MAX_TOOLS: usize = 1024;
 /// A conversation's facts; past this the oldest is forgotten.
-pub const MAX_FACTS: usize = 16_384;
+pub(crate) const MAX_FACTS: usize = 16_384;
 
 /// The words of a conversation's results, and those of its user. Past this the oldest are forgotten.
 pub const MAX_WORDS: [usize; 2] = [32_768, 8192];

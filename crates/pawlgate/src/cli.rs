@@ -103,10 +103,13 @@ fn with_variables(command: clap::Command) -> clap::Command {
 
 /// A duration above zero.
 pub(crate) fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text)
-        .ok()
-        .filter(|duration| !duration.is_zero())
-        .ok_or_else(|| "write a duration such as `30s`, `1h30m` or `7d`".into())
+    duration_or_zero(text).and_then(|it| if it.is_zero() { Err("write a duration above zero".into()) } else { Ok(it) })
+}
+
+/// `M` would be months, and is nearly always meant as minutes.
+pub(crate) fn duration_or_zero(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
+    duration.ok_or_else(|| "write a duration such as `30s`, `1h30m` or `7d`".into())
 }
 
 /// A duration in whole seconds, rounded up, as the API takes it. None is 0.

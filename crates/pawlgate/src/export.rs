@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use api::id;
 use api::{Audited, Change, Decision, Entry, Outcome};
 use chrono::{DateTime, SecondsFormat};
-use console::account::{Tokens, arguments_sent, id};
+use console::account::{Tokens, arguments_sent};
 use content::json;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};

@@ -236,7 +236,7 @@ impl Policy {
             .chain(tool.set_args.iter().map(|(name, _)| name));
         named
             .map(String::as_str)
-            .chain(tool.targets.iter().map(Target::argument))
+            .chain(tool.targets.iter().map(Target::argument).filter(|name| *name != "*"))
             .chain(tool.resource.iter().flat_map(|resource| resource.template.arguments()))
     }
 

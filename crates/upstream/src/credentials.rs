@@ -55,7 +55,7 @@ impl Credentials {
         [base, version, path, mark, own_query]
             .concat()
             .parse()
-            .map_err(|_| crate::mcp::rejected("the request's URL is too long"))
+            .map_err(|_| engine::Failure::rejected("the request's URL is too long"))
     }
 
     pub(crate) fn depend_on_caller(&self) -> bool {

@@ -84,7 +84,7 @@ impl Database {
                 return Err(failure(Reach::Rejected, error));
             }
         };
-        Ok(format!(r#"{{"content":[{{"type":"text","text":{}}}],"isError":true}}"#, json::quote(text)))
+        Ok(format!(r#"{{"content":[{}],"isError":true}}"#, content::text_block(text)))
     }
 
     async fn run(

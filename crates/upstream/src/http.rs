@@ -2,8 +2,8 @@ use std::{error::Error, time::Duration};
 
 use bytes::Bytes;
 use engine::{Failure, Reach};
-use http::{HeaderMap, Method, Request, Response, Uri};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{HeaderMap, Method, Request, Response, StatusCode, Uri};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
@@ -70,12 +70,16 @@ impl Http {
 pub struct Body(Incoming, usize);
 
 impl Body {
-    pub async fn whole(self) -> Result<Bytes, Failure> {
-        Limited::new(self.0, self.1).collect().await.map(|body| body.to_bytes()).map_err(|error| cut_short(&*error))
+    pub async fn whole(mut self) -> Result<Bytes, Failure> {
+        let mut pieces = Pieces::expecting(&self.0);
+        while let Some(chunk) = self.chunk().await? {
+            pieces.push(chunk);
+        }
+        Ok(pieces.join())
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
-        let frame = self.0.frame().await.transpose().map_err(|error| cut_short(&error))?;
+        let frame = self.0.frame().await.transpose().map_err(|error| failure(Reach::Unknown, &error))?;
         let chunk = frame.map(|frame| frame.into_data().unwrap_or_default());
         self.1 = self.1.checked_sub(chunk.as_ref().map_or(0, Bytes::len)).ok_or_else(too_large)?;
         Ok(chunk)
@@ -99,15 +103,50 @@ impl Body {
     }
 }
 
-pub(crate) fn too_large() -> Failure {
-    Failure { reach: Reach::Unknown, detail: "its answer is larger than --max-result-size".into() }
+/// Gathers a body. Pieces are copied once there are two, since each may hold on to a whole read buffer.
+pub struct Pieces {
+    first: Bytes,
+    all: Vec<u8>,
+    expected: usize,
 }
 
-fn cut_short(error: &(dyn Error + 'static)) -> Failure {
-    if error.is::<http_body_util::LengthLimitError>() {
-        return too_large();
+impl Pieces {
+    pub fn expecting(body: &Incoming) -> Self {
+        let expected = hyper::body::Body::size_hint(body).lower().min(256 << 10) as usize;
+        Self { first: Bytes::new(), all: Vec::new(), expected }
     }
-    failure(Reach::Unknown, error)
+
+    pub fn size(&self) -> usize {
+        self.first.len() + self.all.len()
+    }
+
+    pub fn push(&mut self, piece: Bytes) {
+        if self.size() == 0 {
+            self.first = piece;
+        } else if !piece.is_empty() {
+            self.all.reserve(self.expected.saturating_sub(self.all.len()));
+            [std::mem::take(&mut self.first), piece].iter().for_each(|piece| self.all.extend_from_slice(piece));
+        }
+    }
+
+    pub fn join(self) -> Bytes {
+        if self.all.is_empty() { self.first } else { self.all.into() }
+    }
+}
+
+/// What a status other than success says of a request.
+pub fn reach(status: StatusCode) -> Reach {
+    match status.as_u16() {
+        // From a proxy in front of it, which cannot know what the server did.
+        502 | 504 => Reach::Unknown,
+        500.. => Reach::Faulted,
+        429 => Reach::Busy,
+        _ => Reach::Rejected,
+    }
+}
+
+pub(crate) fn too_large() -> Failure {
+    Failure::unknown("its answer is larger than --max-result-size")
 }
 
 fn failure(reach: Reach, error: &(dyn Error + 'static)) -> Failure {

@@ -1,6 +1,7 @@
 //! Calling out to what runs tools. An upstream gets the policy's credentials and a signed statement of who is
 //! calling, and never the caller's own token.
 
+pub mod converse;
 mod credentials;
 mod database;
 mod http;
@@ -22,7 +23,7 @@ pub use process::Launcher;
 pub use secrets::Secrets;
 pub use sse::{Event, Events};
 
-pub use crate::http::Body;
+pub use crate::http::{Body, Pieces, reach};
 use tokio::sync::broadcast;
 
 use crate::{

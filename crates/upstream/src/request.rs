@@ -6,11 +6,7 @@ use engine::{Failure, Reach, Target};
 use http::{HeaderMap, HeaderValue, Method, header};
 use serde_json::{Value, json};
 
-use crate::{
-    credentials::Credentials,
-    http::Http,
-    mcp::{rejected, wire},
-};
+use crate::{credentials::Credentials, http::Http, mcp::wire};
 
 pub(crate) struct Api(pub(crate) Http);
 
@@ -24,7 +20,7 @@ impl Api {
         body: Option<Value>,
     ) -> Result<Value, Failure> {
         let url = credentials.url(path)?;
-        let mut headers = HeaderMap::clone(&*credentials.headers(target.caller).map_err(rejected)?);
+        let mut headers = HeaderMap::clone(&*credentials.headers(target.caller).map_err(Failure::rejected)?);
         headers.entry(header::ACCEPT).or_insert(HeaderValue::from_static("application/json, */*;q=0.5"));
         headers.entry(header::USER_AGENT).or_insert(HeaderValue::from_static("pawlgate"));
         if body.is_some() {
@@ -44,7 +40,7 @@ impl Api {
         let body = body.whole().await?;
         let decode = |body| charset.unwrap_or(encoding_rs::UTF_8).decode(body);
         let block = match (head.status.as_u16(), &*body) {
-            (429 | 500.., _) => return failed(crate::model::reach(head.status)),
+            (429 | 500.., _) => return failed(crate::reach(head.status)),
             // That is about Pawlgate's credentials, and not the model's business.
             (401 | 407, _) => return failed(Reach::Rejected),
             (300..=399, _) => {
@@ -78,9 +74,9 @@ impl crate::Upstreams {
         body: bytes::Bytes,
     ) -> Result<http::Response<crate::Body>, Failure> {
         let Some((credentials, crate::Service::Api(api))) = self.services.get(upstream) else {
-            return Err(rejected("the policy has no such upstream"));
+            return Err(Failure::rejected("the policy has no such upstream"));
         };
-        headers.extend(HeaderMap::clone(&*credentials.headers(caller).map_err(rejected)?));
+        headers.extend(HeaderMap::clone(&*credentials.headers(caller).map_err(Failure::rejected)?));
         api.0.send(method, &credentials.url(path)?, headers, body).await
     }
 }

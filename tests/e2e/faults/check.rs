@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{
-    load::{MAX_CALLS, MAX_SUM, WINDOW},
+    load::{BURST, MAX_CALLS, MAX_SUM, RATE, WINDOW},
     *,
 };
 
@@ -20,6 +20,9 @@ pub(super) struct Attempt {
     pub(super) sent: Instant,
     pub(super) ended: Instant,
     pub(super) code: String,
+    pub(super) rule: String,
+    /// Its answer holds the upstream's result, byte for byte.
+    pub(super) is_exact: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -65,6 +68,12 @@ pub(super) fn broken(history: &History) -> Vec<(u8, String)> {
         let within = counted.iter().filter(|&&(sent, received)| start <= sent && received < start + WINDOW).count();
         require(1, within <= MAX_CALLS, &|| format!("{within} calls in one window"));
     }
+    let dripped = Vec::from_iter(of("drip").map(|(call, receipt)| (call.sent, receipt.at)));
+    for (&(start, _), seconds) in dripped.iter().flat_map(|first| [1, 3, 10].map(|seconds| (first, seconds))) {
+        let end = start + Duration::from_secs(seconds as u64);
+        let within = dripped.iter().filter(|&&(sent, received)| start <= sent && received < end).count();
+        require(1, within <= BURST + RATE * seconds, &|| format!("{within} calls in {seconds} s"));
+    }
     for (whose, calls) in group(of("spend"), |(call, _)| call.whose) {
         require(1, calls.iter().map(|(call, _)| call.n).sum::<u64>() <= MAX_SUM, &|| {
             format!("{whose:?} spent too much: {calls:?}")
@@ -105,7 +114,9 @@ pub(super) fn broken(history: &History) -> Vec<(u8, String)> {
     for (call, receipt) in &ran {
         let count = records.get(&call.id).map_or(0, Vec::len);
         require(5, count == 1 || call.tool == "look" && count == 0, &|| format!("{count} records of {call:?}"));
-        require(6, receipt.is_exact, &|| format!("the bytes of {call:?} were changed"));
+        require(6, receipt.is_exact && (call.is_exact || call.code != "ok"), &|| {
+            format!("the bytes of {call:?} were changed")
+        });
         let may_have_run = matches!(call.code.as_str(), "ok" | "unanswered" | "outcome_unknown")
             || call.tool == "look" && call.code == "upstream_failed";
         require(7, may_have_run && call.tool != "wipe", &|| format!("{call:?} was refused or halted, and ran"));
@@ -148,6 +159,7 @@ pub(super) fn planted(history: &History) -> Vec<(u8, History)> {
     vec![
         changed(1, &again("count", MAX_CALLS as u64 + 1)),
         changed(1, &again("spend", MAX_SUM)),
+        changed(1, &again("drip", (BURST + RATE + 1) as u64)),
         changed(2, &again("pay", 1)),
         changed(3, &again("wire", 100)),
         changed(4, &|it| it.receipts[stamp].edition.iter_mut().for_each(|edition| *edition += 1)),
@@ -155,6 +167,7 @@ pub(super) fn planted(history: &History) -> Vec<(u8, History)> {
         changed(5, &|it| it.records.retain(|(id, _)| *id != pay.id)),
         changed(5, &|it| it.records.push((pay.id, 1))),
         changed(6, &|it| it.receipts[stamp].is_exact = false),
+        changed(6, &|it| it.attempts.iter_mut().for_each(|call| call.is_exact = false)),
         changed(7, &|it| it.outages.push((pay.enforcer, pay.sent - WINDOW, pay.ended + 100 * WINDOW))),
         changed(7, &|it| it.attempts.iter_mut().for_each(|call| call.code = "unavailable".into())),
     ]

@@ -14,9 +14,11 @@ use super::{
     *,
 };
 
-pub(super) const TOOLS: [&str; 7] = ["look", "count", "spend", "pay", "wire", "stamp", "wipe"];
+pub(super) const TOOLS: [&str; 8] = ["look", "count", "drip", "spend", "pay", "wire", "stamp", "wipe"];
 pub(super) const WINDOW: Duration = Duration::from_secs(2);
 pub(super) const MAX_CALLS: usize = 5;
+pub(super) const RATE: usize = 1;
+pub(super) const BURST: usize = 3;
 pub(super) const MAX_SUM: u64 = 20;
 /// In every call's arguments.
 pub(super) const EXACT: &str = r#""big":123456789012345678901234567890.10,"text":"\u00e9""#;
@@ -31,6 +33,7 @@ pub(super) fn policy(port: u16, edition: u64) -> String {
 tools:
   look: {{{tool}, effect: read, retries: 2}}
   count: {{{tool}, effect: write}}
+  drip: {{{tool}, effect: write}}
   spend: {{{tool}, effect: write, retries: 2}}
   pay: {{{tool}, effect: irreversible, idempotency: {{key: [n]}}, retries: 2}}
   wire: {{{tool}, effect: write, approval: {{by: any}}}}
@@ -39,6 +42,7 @@ tools:
 rules: [allow: {{}}, deny: {{tools: [stamp], when: 'int(args.n) % 2 == {}'}}]
 limits:
   window: {{tools: [count], calls: {MAX_CALLS}, window: 2s}}
+  rate: {{tools: [drip], rate: {RATE}/s, burst: {BURST}}}
   total: {{tools: [spend], per: [conversation], sum: args.n, max: {MAX_SUM}, window: 24h}}
   slots: {{tools: [look], concurrent: 2, queue: {{size: 2, wait: 200ms}}}}
 breaker: {{cool_down: 1s}}
@@ -88,6 +92,10 @@ impl Load {
         tasks.spawn(Arc::clone(&shared).approve());
         tasks.spawn(Arc::clone(&shared).publish(world.to_upstream.port));
         Self { shared, tasks }
+    }
+
+    pub(super) fn has_refused_since(&self, since: Instant, rule: &str) -> bool {
+        self.shared.history.lock().attempts.iter().any(|it| it.ended > since && it.rule == rule)
     }
 
     /// Once every fault has healed, all must work again with nobody's help.
@@ -171,18 +179,20 @@ impl Shared {
             };
             let is_large = self.floods.load(SeqCst) && enforcer == 0 && !matches!(tool, "pay" | "wire");
             let body = format!(
-                r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"{tool}","arguments":{{"n":{n},{EXACT},"pad":"{}"}},"_meta":{{"pawlgate/tool-call-id":"{id}"}}}}}}"#,
+                r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"name":"{tool}","arguments":{{"act":"exact","n":{n},{EXACT},"pad":"{}"}},"_meta":{{"pawlgate/tool-call-id":"{id}"}}}}}}"#,
                 " ".repeat(if is_large { 60_000 } else { 0 })
             );
             let (request, sent) =
                 (at_each[enforcer].post(body, &[("x-conversation-id", &conversation.to_string())]), Instant::now());
-            let answer = async { request.timeout(Duration::from_secs(2)).send().await?.json::<Value>().await }
-                .await
-                .unwrap_or_default();
+            let text =
+                async { request.timeout(Duration::from_secs(2)).send().await?.text().await }.await.unwrap_or_default();
+            let answer: Value = serde_json::from_str(&text).unwrap_or_default();
             let code = answer["result"]["_meta"]["pawlgate/refusal"]["code"]
                 .as_str()
                 .unwrap_or(if answer["result"].is_object() { "ok" } else { "unanswered" });
             self.history.lock().attempts.push(Attempt {
+                rule: answer["result"]["_meta"]["pawlgate/refusal"]["rule"].as_str().unwrap_or_default().into(),
+                is_exact: text.contains(Upstream::EXACT),
                 id,
                 enforcer,
                 tool,

@@ -1,4 +1,4 @@
-//! A whole cluster under mixed load, while its parts are killed, frozen, parted and slowed. docs/architecture.md says how to
+//! A whole cluster under mixed load, while its parts are killed, frozen, parted and slowed. docs/testing.md says how to
 //! run more seeds, or a soak.
 
 mod check;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use check::History;
 use load::Load;
-use world::{Fault, Harm, Part, World};
+use world::{Fault, Harm, Harmed, Part, World};
 
 use crate::support::*;
 
@@ -19,12 +19,19 @@ async fn suffer(seed: u64, faults: impl IntoIterator<Item = Fault>) -> History {
     let (load, mut faults) = (Load::start(&world, seed), faults.into_iter());
     tokio::time::sleep(Duration::from_secs(2)).await;
     while let Some(first) = faults.next() {
-        let mut harmed = Vec::new();
-        for fault in [Some(first), (random.u8(..3) == 0).then(|| faults.next()).flatten()].into_iter().flatten() {
+        let (mut harmed, mut pair) =
+            (Vec::new(), [Some(first), (random.u8(..3) == 0).then(|| faults.next()).flatten()]);
+        // On a link that both touch, slowing must not undo a partition.
+        pair.sort_by_key(|fault| !matches!(fault, Some(Fault::Of(_, Harm::Slow))));
+        for fault in pair.into_iter().flatten() {
             eprintln!("seed {seed}, {:.1?}: {fault:?}", world.began.elapsed());
             harmed.push(world.harm(fault, &mut random));
         }
         tokio::time::sleep(Duration::from_millis(random.u64(500..3500))).await;
+        if harmed.iter().any(Harmed::fills_spool) && harmed.len() == 1 {
+            let since = Instant::now();
+            eventually("the spool is full", async || load.has_refused_since(since, "audit")).await;
+        }
         harmed.into_iter().for_each(|harmed| world.heal(harmed));
         tokio::time::sleep(Duration::from_millis(random.u64(..1000))).await;
     }

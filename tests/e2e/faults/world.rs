@@ -65,6 +65,12 @@ pub(super) struct World {
     pub(super) restarts: Vec<(usize, Instant)>,
 }
 
+impl Harmed {
+    pub(super) fn fills_spool(&self) -> bool {
+        matches!(self.0, Fault::FullSpool)
+    }
+}
+
 impl Part {
     pub(super) const ALL: [Self; 6] =
         [Self::Enforcer, Self::Leader, Self::Minority, Self::Postgres, Self::Redis, Self::Upstream];

@@ -44,6 +44,7 @@ struct Shared {
     sessions: Mutex<HashSet<String>>,
     released: watch::Sender<bool>,
     told: Mutex<Value>,
+    is_starting: Mutex<bool>,
 }
 
 impl Upstream {
@@ -106,6 +107,11 @@ impl Upstream {
         self.calls().iter().map(|call| call.json["params"]["arguments"].clone()).collect()
     }
 
+    /// Its next request gets 503.
+    pub(crate) fn stumble(&self) {
+        *self.shared.is_starting.lock() = true;
+    }
+
     pub(crate) fn forget_sessions(&self) {
         self.shared.sessions.lock().clear();
     }
@@ -145,6 +151,11 @@ impl Upstream {
                 released.await;
                 self.respond(result(false))
             }
+            "chatter" => {
+                let params = json!({"progressToken": 7, "progress": 1, "message": "x".repeat(1 << 18)});
+                let event = format!("data: {}\n\n", json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params}));
+                ([("content-type", "text/event-stream")], Body::from_stream(stream::repeat(Ok::<_, Infallible>(event)))).into_response()
+            }
             "progress" => {
                 let progress = r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":7,"progress":0.50}}"#;
                 let (first, last) = (format!("data: {progress}\n\n"), format!("data: {}\n\n", result(false)));
@@ -182,6 +193,9 @@ async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: Strin
     let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap());
     let version = params["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str();
     match upstream.era {
+        _ if std::mem::take(&mut *upstream.shared.is_starting.lock()) => {
+            return StatusCode::SERVICE_UNAVAILABLE.into_response();
+        }
         Era::Modern
             if version != Some("2026-07-28")
                 || header("mcp-protocol-version") != version

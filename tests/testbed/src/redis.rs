@@ -115,7 +115,8 @@ impl RedisCluster {
 pub struct Sentinel {
     pub url: String,
     pub primary: Redis,
-    _others: [Redis; 2],
+    pub replica: Redis,
+    pub sentinel: Redis,
 }
 
 impl Sentinel {
@@ -133,6 +134,6 @@ impl Sentinel {
         })?;
         // The first is dead, as any may be.
         let url = format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port);
-        Ok(Self { url, primary, _others: [replica, sentinel] })
+        Ok(Self { url, primary, replica, sentinel })
     }
 }

@@ -56,7 +56,7 @@ pub(super) fn result(result: &str, max: u64) -> Option<String> {
         return None;
     }
     kept.push(text_block(&note(max, if is_cut { total } else { all(object.get(STRUCTURED)) })));
-    object.set("content", format!("[{}]", kept.join(",")));
+    object.set("content", json::list(&kept));
     structured.into_iter().for_each(|structured| object.set(STRUCTURED, structured));
     Some(object.text().into_owned())
 }
@@ -147,6 +147,6 @@ impl Cut {
             kept.push(key + &self.value(value, depth + 1));
         }
         self.has_dropped |= kept.len() < count;
-        Some(if json.starts_with('{') { format!("{{{}}}", kept.join(",")) } else { format!("[{}]", kept.join(",")) })
+        Some(if json.starts_with('{') { format!("{{{}}}", kept.join(",")) } else { json::list(&kept) })
     }
 }

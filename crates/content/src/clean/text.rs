@@ -1,16 +1,21 @@
 //! Screens and redacts one text.
 
+use std::sync::LazyLock;
+
+use regex::Regex;
+
 use super::{Cleaner, Findings, SIGNATURE};
 use crate::{
     head,
     json::{self, Scalar},
+    mask::{holds_name, holds_value, is_secret_name},
     sketch::Sketch,
     splice,
 };
 
 const MAX_PASSAGES: usize = 5;
-/// A shorter credential could be an ordinary word of a result.
-const SHORTEST_CREDENTIAL: usize = 8;
+/// Longer than for the record: a shorter credential could be an ordinary word, which the model needs.
+const SHORTEST_IN_RESULT: usize = 8;
 const MAX_PASSAGE: usize = 2000;
 
 impl Cleaner<'_> {
@@ -18,7 +23,7 @@ impl Cleaner<'_> {
         let masker = self.credentials.filter(|masker| masker.known(payload).next().is_some())?;
         let mut redact = |text: &str| {
             let spans = Vec::from_iter(
-                masker.known(text).filter(|span| span.len() >= SHORTEST_CREDENTIAL).map(|span| (span, ())),
+                masker.known(text).filter(|span| span.len() >= SHORTEST_IN_RESULT).map(|span| (span, ())),
             );
             (!spans.is_empty()).then(|| splice(text, spans, |_, ()| mask("credential", findings)))
         };
@@ -58,10 +63,10 @@ impl Cleaner<'_> {
     pub(super) fn scalar(&self, scalar: &Scalar, skipped: usize, findings: &mut Findings) -> Option<String> {
         let path = scalar.path.get(skipped..).filter(|_| !scalar.is_key).unwrap_or_default();
         let key = path.last().filter(|_| self.redactor.is_some()).map_or("", AsRef::as_ref);
-        if key.eq_ignore_ascii_case("name") || key.eq_ignore_ascii_case("key") {
-            findings.has_secret_name = crate::is_secret_name(&scalar.text());
+        if holds_name(key) && is_secret_name(&scalar.text()) {
+            findings.named_a_secret = Some(scalar.holder);
         }
-        let is_named = key.eq_ignore_ascii_case("value") && std::mem::take(&mut findings.has_secret_name);
+        let is_named = holds_value(key) && (findings.named_a_secret == Some(scalar.holder) || is_named_later(scalar));
         let cleaned =
             match self.redactor.filter(|_| !path.is_empty()).and_then(|redactor| redactor.field(path, is_named)) {
                 Some(name) => mask(name, findings),
@@ -100,4 +105,15 @@ impl Cleaner<'_> {
 fn mask(name: &str, findings: &mut Findings) -> String {
     findings.redactions += 1;
     format!("[redacted{SIGNATURE}: {name}]")
+}
+
+/// Whether a secret's name follows soon in the same object, as in `{"value": …, "name": "password"}`.
+fn is_named_later(scalar: &Scalar) -> bool {
+    #[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests compile it")]
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"\A(?:[^{}"]|"(?:[^"\\]|\\.)*")*?"(?i-u:name|key)"\s*:\s*"([^"]*)""#).expect("a valid pattern")
+    });
+    NAME.captures(head(scalar.after, 1024))
+        .and_then(|found| found.get(1))
+        .is_some_and(|name| is_secret_name(name.as_str()))
 }

@@ -7,6 +7,9 @@ pub struct Scalar<'a, 'p> {
     /// As it is written.
     pub json: &'a str,
     pub is_key: bool,
+    /// The innermost object that holds it, by its address, and all the text that follows it.
+    pub(crate) holder: usize,
+    pub(crate) after: &'a str,
 }
 
 impl<'a> Scalar<'a, '_> {
@@ -28,8 +31,8 @@ impl<'a> Scalar<'a, '_> {
 /// else keeps its bytes. It does not recurse, so no depth is too much for it. `None` if nothing has changed.
 pub fn walk<'a>(json: &'a str, mut edit: impl FnMut(Scalar<'a, '_>) -> Option<String>) -> Option<String> {
     let (bytes, mut at, mut done, mut edited) = (json.as_bytes(), 0, 0, String::new());
-    // For each open object or list, how long the path was at its start, and whether it is an object.
-    let (mut path, mut open, mut expects_key) = (Vec::new(), Vec::<(usize, bool)>::new(), false);
+    // For each open object or list, how long the path was at its start, whether it is an object, and its `holder`.
+    let (mut path, mut open, mut expects_key) = (Vec::new(), Vec::<(usize, bool, usize)>::new(), false);
     while let Some(&byte) = bytes.get(at) {
         let length = match byte {
             b'"' => string_length(bytes.get(at..)?),
@@ -40,7 +43,8 @@ pub fn walk<'a>(json: &'a str, mut edit: impl FnMut(Scalar<'a, '_>) -> Option<St
                 .count(),
             _ => {
                 match byte {
-                    b'{' | b'[' => open.push((path.len(), byte == b'{')),
+                    b'{' => open.push((path.len(), true, json.as_ptr().addr() + at)),
+                    b'[' => open.push((path.len(), false, open.last().map_or(0, |outer| outer.2))),
                     b',' | b'}' | b']' => path.truncate(open.last()?.0),
                     _ => {}
                 }
@@ -51,7 +55,8 @@ pub fn walk<'a>(json: &'a str, mut edit: impl FnMut(Scalar<'a, '_>) -> Option<St
                 continue;
             }
         };
-        let scalar = Scalar { path: &path, json: json.get(at..at + length)?, is_key: std::mem::take(&mut expects_key) };
+        let ((own, after), holder) = (json.get(at..)?.split_at_checked(length)?, open.last().map_or(0, |it| it.2));
+        let scalar = Scalar { path: &path, json: own, is_key: std::mem::take(&mut expects_key), holder, after };
         let key = scalar.is_key.then(|| scalar.text());
         if let Some(new) = edit(scalar) {
             edited.reserve(json.len() - done + new.len());

@@ -8,7 +8,7 @@ use tonic::Status;
 use super::{Session, Streamed, require_short};
 use crate::{
     approvals::{Request, no_such},
-    cluster::Job,
+    jobs::Job,
     now_us,
     store::Wanted,
     store_failed,
@@ -32,21 +32,13 @@ impl Session {
         }
         // An approver must not be kept waiting by a node that lags.
         timeout(Duration::from_millis(500), self.control.everywhere(Job::Flush)).await.ok();
-        let Approval { policy, tenant, user, agent, conversation, expires_at_us: until_us, .. } = approval.clone();
-        let (without_conversation, agent) =
-            (conversation.is_empty(), if conversation.is_empty() { agent } else { String::new() });
+        let whose = [&approval.tenant, &approval.user, &approval.agent, &approval.conversation].map(String::as_str);
         let filter = ExportAuditRequest {
-            policy,
-            tenant,
-            user,
-            agent,
-            conversation,
-            without_conversation,
-            until_us,
-            entries: true,
+            policy: approval.policy.clone(),
+            until_us: approval.expires_at_us,
             newest_first: true,
             limit: 10 * CONVERSATION as u64,
-            ..Default::default()
+            ..ExportAuditRequest::of_conversation(whose)
         };
         let found: Vec<_> = self.control.store.search(filter, false).try_concat().await.map_err(store_failed)?;
         approval.unvouched.iter_mut().for_each(|unvouched| trace(unvouched, &found));
@@ -157,7 +149,7 @@ fn trace(unvouched: &mut Unvouched, events: &[Audited]) {
     };
     let first = events.iter().rev().find(|event| event.outcome.as_ref().is_some_and(|outcome| holds(&outcome.result)));
     if let Some(decision) = first.and_then(|event| event.decision.as_ref()) {
-        unvouched.first_call_id = uuid::Uuid::from_slice(&decision.call_id).unwrap_or_default().to_string();
+        unvouched.first_call_id = api::id(&decision.call_id).to_string();
         unvouched.first_tool.clone_from(&decision.tool);
     }
 }

@@ -4,7 +4,7 @@ use api::*;
 use tonic::Status;
 
 use super::{Session, require_short};
-use crate::cluster::Job;
+use crate::jobs::Job;
 
 const MAX_GRANT: u64 = 1_000_000_000_000_000;
 

@@ -4,12 +4,7 @@ use api::*;
 use tonic::{Code, Status};
 
 use super::{LONGEST_TTL_SECONDS, Session, expiry, micros};
-use crate::{
-    OWN_JOIN_TOKEN,
-    cluster::{Errand, Job},
-    join_token, now_ms,
-    state::Change,
-};
+use crate::{OWN_JOIN_TOKEN, errands::Errand, jobs::Job, join_token, now_ms, state::Change};
 
 const JOIN_TOKEN_SECONDS: u64 = 86_400;
 

@@ -2,7 +2,7 @@ use api::*;
 use tonic::Status;
 
 use super::Session;
-use crate::{cluster::Job, operators::Need, store_failed};
+use crate::{jobs::Job, operators::Need, store_failed};
 
 impl Session {
     pub(super) async fn apply_policy(self, request: ApplyPolicyRequest) -> Result<ApplyPolicyResponse, Status> {

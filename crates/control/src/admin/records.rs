@@ -3,7 +3,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use tonic::Status;
 
 use super::{Pages, Session};
-use crate::{cluster::Job, store_failed};
+use crate::{jobs::Job, store_failed};
 
 const LISTED_ALERTS: i64 = 100;
 const DEFAULT_CHANGES: u32 = 1000;

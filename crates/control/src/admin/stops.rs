@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tonic::{Code, Status};
 
 use super::{Session, expiry, require_short};
-use crate::{cluster::Job, now_us, state::Change};
+use crate::{jobs::Job, now_us, state::Change};
 
 impl Session {
     pub(super) async fn add_halt(self, request: AddHaltRequest) -> Result<AddHaltResponse, Status> {
@@ -138,6 +138,7 @@ impl Session {
     fn scope(&self, scope: Option<Scope>, all: bool, must_say_all: bool) -> Result<Scope, Status> {
         let mut scope = scope.unwrap_or_default();
         require_short(scope.fields().map(|(_, value)| value))?;
+        scope.conversation = engine::conversation_id(&scope.conversation).into_owned();
         let is_everything = scope == Scope { policy: scope.policy.clone(), ..Scope::default() };
         if all && !is_everything || !all && is_everything && must_say_all {
             return Err(Status::invalid_argument("give either `all`, or a tool, agent, tenant, user or conversation"));

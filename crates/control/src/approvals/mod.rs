@@ -17,7 +17,7 @@ use tonic::Status;
 
 use crate::{
     Control,
-    cluster::Job,
+    jobs::Job,
     now_us,
     store::{ApprovalRow, Wanted},
     store_failed,
@@ -26,6 +26,7 @@ use crate::{
 const BEAT: Duration = Duration::from_secs(1);
 /// An approved call that no enforcer has taken by then is offered again.
 const RESEND_US: i64 = 3_000_000;
+const ABANDONED_US: i64 = 60_000_000;
 
 pub(crate) struct Approvals {
     /// The ids of requests that were filed or have changed.
@@ -91,15 +92,23 @@ impl Control {
     }
 
     pub(crate) async fn requests(&self, wanted: Wanted<'_>) -> Result<Vec<(ApprovalRow, Request)>, Status> {
-        let read = |mut row: ApprovalRow| {
-            let bytes = self.root.cipher().decrypt(&row.id, &std::mem::take(&mut row.body));
-            let mut filing = Filing::decode(bytes?.as_slice()).ok()?;
-            let mut request = Request { approval: filing.approval.take()?, filing };
-            request.age(now_us());
-            Some((row, request))
-        };
         // What another root secret has encrypted is nobody's request here.
-        Ok(self.store.approvals(wanted).await.map_err(store_failed)?.into_iter().filter_map(read).collect())
+        Ok(self
+            .store
+            .approvals(wanted)
+            .await
+            .map_err(store_failed)?
+            .into_iter()
+            .filter_map(|row| self.read(row))
+            .collect())
+    }
+
+    fn read(&self, mut row: ApprovalRow) -> Option<(ApprovalRow, Request)> {
+        let bytes = self.root.cipher().decrypt(&row.id, &std::mem::take(&mut row.body));
+        let mut filing = Filing::decode(bytes?.as_slice()).ok()?;
+        let mut request = Request { approval: filing.approval.take()?, filing };
+        request.age(now_us());
+        Some((row, request))
     }
 
     pub(crate) async fn request(&self, id: &str) -> Result<(ApprovalRow, Request), Status> {
@@ -140,7 +149,15 @@ impl Control {
     pub(crate) async fn tend_approvals_forever(self: &Arc<Self>) {
         loop {
             timeout(BEAT, self.approvals.due.notified()).await.ok();
-            let due = self.requests(Wanted::Due(now_us())).await.unwrap_or_default();
+            let mut due = Vec::new();
+            for row in self.store.approvals(Wanted::Due(now_us())).await.unwrap_or_default() {
+                match self.read(row.clone()) {
+                    Some(read) => due.push(read),
+                    // Left by an earlier root secret, unless this node has the wrong one: then another tends it in time.
+                    None if row.due_us + ABANDONED_US < now_us() => _ = self.store.delete_approval(&row.id).await,
+                    None => {}
+                }
+            }
             let (to_send, others): (Vec<_>, Vec<_>) = due.into_iter().partition(|(_, request)| request.is_to_be_sent());
             for few in to_send.chunks(8) {
                 join_all(few.iter().map(|(row, request)| self.have_sent(row, request))).await;

@@ -84,10 +84,7 @@ impl Request {
     pub(crate) fn summary(&self) -> Approval {
         let mut approval = self.approval.clone();
         if approval.arguments.len() > 2048 {
-            approval.arguments = format!(
-                "{}…",
-                approval.arguments.get(..approval.arguments.floor_char_boundary(2048)).unwrap_or_default()
-            );
+            approval.arguments = format!("{}…", content::head(&approval.arguments, 2048));
         }
         approval
     }

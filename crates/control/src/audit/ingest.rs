@@ -161,7 +161,7 @@ fn notices(arrivals: &[Arrival]) -> Vec<Notice> {
                     notices.extend(outbox::alerts_of(policy, decision, &decision.alerts))
                 }
                 Some(Event::Outcome(outcome)) => notices.extend(outcome.alerts.iter().map(|what| {
-                    let call = uuid::Uuid::from_slice(&outcome.call_id).unwrap_or_default();
+                    let call = api::id(&outcome.call_id);
                     outbox::alert(policy, what, format!("{what} (see `pawlgate audit show {call}`)"), outcome.at_us)
                 })),
                 Some(Event::Notice(notice)) if policy.is_empty() => notices.push(notice.clone()),

@@ -111,11 +111,11 @@ impl Audit {
         }
     }
 
-    /// Waits a little for all that was taken so far to be in the store. Returns whether it is.
-    pub(crate) async fn stored(&self) -> bool {
+    /// Waits a little for all that was taken so far to be in the store.
+    pub(crate) async fn stored(&self) {
         let end = self.run.spool.end();
         self.hurry.notify_one();
-        timeout(PATIENCE, self.stored.subscribe().wait_for(|&stored| stored >= end)).await.is_ok()
+        timeout(PATIENCE, self.stored.subscribe().wait_for(|&stored| stored >= end)).await.ok();
     }
 
     fn record_counts(&self) {

@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{Anchors, chain::Sum, runs::RunState};
 use crate::{
     Control,
-    cluster::Job,
+    jobs::Job,
     store::{Link, Part, PartRow},
     store_failed,
 };

@@ -7,7 +7,7 @@ pub enum Wanted<'a> {
     Id(&'a str),
     /// The latest with this binding.
     Binding(&'a str),
-    /// The latest so many of one tenant, or of all if that is empty.
+    /// The latest so many of one tenant, or of all if that is empty, newest first.
     Latest {
         tenant: &'a str,
         only_pending: bool,
@@ -34,7 +34,6 @@ macro_rules! select {
 }
 
 impl Store {
-    /// Newest first.
     pub async fn approvals(&self, wanted: Wanted<'_>) -> Result<Vec<ApprovalRow>> {
         on_pool!(self, |pool| {
             let select = match wanted {

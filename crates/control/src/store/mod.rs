@@ -7,6 +7,7 @@ mod approvals;
 mod chain;
 mod nodes;
 mod outbox;
+mod pins;
 mod policies;
 mod row;
 mod search;

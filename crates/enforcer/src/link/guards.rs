@@ -3,6 +3,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
+use api::now_ms;
 use api::{Guards, sync_request::Message};
 use breaker::{Breaker, Cause, Report, Standing, Standings, State};
 use foldhash::HashMap;
@@ -41,6 +42,10 @@ impl Guarding {
 
     pub(super) fn provisional_halts(&self) -> Vec<String> {
         self.held.lock().provisional_halts.clone()
+    }
+
+    pub(super) fn position(&self) -> (u64, u64) {
+        self.held.lock().position
     }
 
     pub(super) fn is_cut_off(&self) -> bool {
@@ -137,8 +142,4 @@ impl Held {
         let own = self.own.iter().map(|(tool, breaker)| (tool.clone(), breaker.standing.clone()));
         self.shared.clone().into_iter().chain(own).collect()
     }
-}
-
-fn now_ms() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
 }

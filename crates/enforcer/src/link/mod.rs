@@ -132,7 +132,10 @@ impl Link {
     async fn open(&self, channel: &Channel) -> Result<(Outbox, Streaming<api::SyncResponse>), Status> {
         let credential = self.desk.credential.get(channel).await?;
         let (outbox, requests) = mpsc::channel(64);
+        let (group, index) = self.guarding.position();
         let hello = Up::Hello(Hello {
+            group,
+            index,
             name: self.name.clone(),
             run: self.run,
             software: env!("CARGO_PKG_VERSION").into(),

@@ -44,13 +44,16 @@ impl Session<'_> {
         loop {
             match inbox.message().await?.ok_or_else(|| Status::unavailable("it ended the stream"))?.message {
                 Some(Down::Guards(guards)) => {
-                    let serial = guards.serial;
+                    // Without a quorum there is no news but provisional halts, and those are always taken.
+                    let (serial, is_taken) =
+                        (guards.serial, !guards.has_quorum || (guards.group, guards.index) >= guarding.position());
                     match guarding.apply(guards, &self.outbox).map_err(unreadable)?.filter(|sent| *sent != keys) {
                         Some(new) => {
                             keys.clone_from(&new);
                             queue.send((Arrival { keyring: Some(new), ..Arrival::default() }, Some(serial))).ok();
                         }
-                        None => send(&self.outbox, Up::GuardsApplied(serial)).await?,
+                        None if is_taken => send(&self.outbox, Up::GuardsApplied(serial)).await?,
+                        None => {}
                     }
                 }
                 Some(Down::Config(config)) => _ = queue.send((Arrival { config, keyring: None }, None)),

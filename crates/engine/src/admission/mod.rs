@@ -13,10 +13,10 @@ use crate::{
     breakers::Passage,
     canonical,
     case::Case,
-    conversation::step_id,
     counters::{Whose, owner, span},
     idempotency::Claim,
     provenance::{Answers, Doubt, Suspects},
+    steps,
     ticket::Settlement,
 };
 
@@ -163,7 +163,7 @@ impl<'a> Admission<'a> {
         let slots = slots.into_iter().map(|(limit, wanted)| (limit.name.as_str(), wanted)).collect();
         let asks = if case.is_presumed || is_charged { Ok(Vec::new()) } else { policy.asks(&vars) };
         let asks = asks.map_err(|(rule, fault)| Refusal::unevaluable(rule, &fault))?;
-        let step = Arc::new(Step { id: step_id(case.id, "admit"), ops });
+        let step = steps::step(case.id, "admit", ops);
         Ok(Self {
             step,
             limits,

@@ -3,33 +3,33 @@
 //! The ledger only counts. A request first tries to reserve all that it wants, which is one step. If that is refused or
 //! turns out unfair, it looks at what there is, and reserves what fits or waits in line for others to settle.
 
+mod bid;
+mod lines;
 mod purse;
 mod report;
 mod reservation;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use foldhash::HashMap;
-use ledger::{Digest, Key, Op, Reason, Refused, Step, Verdict};
-use parking_lot::Mutex;
-use policy::{Model, Vars};
-use purse::{Demand, Fit, Purse, Standing};
+use bid::Bid;
+use ledger::{Op, Reason, Refused, Verdict};
+pub(crate) use lines::Budgets;
+use policy::Model;
+use purse::{Fit, Purse, Standing};
 pub(crate) use reservation::Reservation;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::OwnedMutexGuard,
     time::{Instant, sleep, timeout_at},
 };
-use uuid::Uuid;
 
 use crate::{
     Code, Engine, Journey, Refusal,
     admission::Admitted,
     case::Case,
-    conversation::step_id,
-    counters::Whose,
     journey::Cleared,
     refusal::{Cause, spoken},
+    steps,
 };
 
 /// For a request that names no cap, where its model has none either.
@@ -60,113 +60,12 @@ impl Wants {
     }
 }
 
-type Line = Arc<tokio::sync::Mutex<()>>;
-
-/// What a node remembers of budgets.
-pub(crate) struct Budgets {
-    /// For each budget and tenant, the requests that wait. Only the first asks the ledger.
-    lines: Mutex<HashMap<(Key, String), Line>>,
-    /// The holders that it has put on a roster of late.
-    enrolled: quick_cache::sync::Cache<Digest, ()>,
-}
-
-impl Default for Budgets {
-    fn default() -> Self {
-        Self { lines: Mutex::default(), enrolled: quick_cache::sync::Cache::new(16_384) }
-    }
-}
-
 /// What a request carries from one try to the next.
 #[derive(Default)]
 pub(crate) struct Funding {
     pub(crate) downgrade_to: Option<String>,
     waits_until: Option<Instant>,
     pub(crate) first_in_line: Option<OwnedMutexGuard<()>>,
-}
-
-/// One request, with the budgets that count it.
-struct Bid<'a> {
-    demand: Demand,
-    purses: Vec<Purse>,
-    model: &'a Model,
-    can_downgrade: bool,
-}
-
-impl<'a> Bid<'a> {
-    fn of(engine: &Engine, case: &Case<'a>) -> Result<Option<Self>, Refusal> {
-        let Some((tool, model)) = case.tool.and_then(|tool| Some((tool, tool.model.as_deref()?))) else {
-            return Ok(None);
-        };
-        let (policy, vars, whose) = (&case.revision.policy, case.vars(tool), Whose::of(case));
-        let wants = Wants::deserialize(&case.arguments.value)
-            .map_err(|error| Refusal::invalid("models", &error.to_string()))?;
-
-        let mut purses =
-            Vec::from_iter(case.call.caller.inherited.shares.iter().map(|share| Purse::of_share(&whose, share)));
-        // The budget that has downgraded a request goes on counting it, whichever models it selects.
-        let asked = wants.instead_of.as_deref().and_then(|name| Some(Vars { name, tool: policy.tool(name)?, ..vars }));
-        for (vars, is_own) in [(vars, true)].into_iter().chain(asked.map(|vars| (vars, false))) {
-            for budget in
-                vars.tool.model.iter().flat_map(|model| policy.budgets_of(model)).filter(|it| is_own || it.downgrades)
-            {
-                let allowance = budget.allowance(&vars).map_err(|fault| Refusal::unevaluable(&budget.name, &fault))?;
-                let whose = Whose { tool: vars.name, ..whose };
-                let purse = allowance.map(|allowance| Purse::new(&policy.name, budget, &whose, allowance));
-                if let Some(purse) = purse.filter(|purse| purses.iter().all(|other| other.key != purse.key)) {
-                    engine.enrol(case, budget, &whose, &purse);
-                    purses.push(purse);
-                }
-            }
-        }
-
-        let caps = purses.iter().filter_map(|purse| purse.allowance.per_step).chain(model.max_output_tokens);
-        let choices = wants.choices.max(1);
-        let demand = Demand {
-            input: wants.input_tokens,
-            cap: caps.fold(wants.max_output_tokens, u64::min),
-            choices,
-            weights: model.weights,
-        };
-        let may_use = |name: &String| {
-            policy.tool(name).is_some_and(|tool| policy.authorize(&Vars { name, tool, ..vars }).is_ok())
-        };
-        Ok(Some(Self {
-            demand,
-            can_downgrade: purses.iter().any(|it| it.downgrades) && model.downgrade_to.as_ref().is_some_and(may_use),
-            purses,
-            model,
-        }))
-    }
-
-    fn fit(&self, standings: &[Standing]) -> Fit {
-        purse::fit(
-            &self.demand,
-            &Vec::from_iter(self.purses.iter().zip(standings.iter().copied())),
-            self.can_downgrade,
-            self.model.is_last_resort,
-        )
-    }
-
-    /// Reserves `amount`, within what `standings` allow if the ledger has been asked.
-    fn step(&self, amount: u64, standings: Option<&[Standing]>) -> Arc<Step> {
-        let ops = self.purses.iter().enumerate().flat_map(|(index, purse)| {
-            let standing = standings.and_then(|standings| standings.get(index)).copied();
-            let ceiling = purse.ceiling(standing.unwrap_or_default(), self.model.is_last_resort);
-            let own_max = standing.map_or(u64::MAX, |standing| standing.own + purse.room(standing, ceiling, amount));
-            purse.counts(amount, if amount == 0 { u64::MAX } else { ceiling }, own_max).chain([(purse.key, Op::Now {})])
-        });
-        Arc::new(Step { id: step_id(Uuid::now_v7(), "reserve"), ops: ops.collect() })
-    }
-
-    /// What each purse held before a step of `amount`, and when that was applied.
-    fn read(&self, readings: &[u64], amount: u64) -> (Vec<Standing>, Vec<u64>) {
-        let readings = &mut readings.iter().copied();
-        let before = |Standing { used, held, own, granted: at_ms }| {
-            let [used, held, own] = [used, held, own].map(|count| count.saturating_sub(amount));
-            (Standing { used, held, own, granted: 0 }, at_ms)
-        };
-        self.purses.iter().map(|purse| before(purse.standing(readings))).unzip()
-    }
 }
 
 impl Engine {
@@ -268,9 +167,7 @@ impl Engine {
         if ops.is_empty() {
             return Ok(Vec::new());
         }
-        let Ok(Verdict::Applied(readings)) =
-            self.ledger.peek(&Arc::new(Step { id: step_id(Uuid::now_v7(), "look"), ops })).await
-        else {
+        let Ok(Verdict::Applied(readings)) = self.ledger.peek(&steps::fresh(ops)).await else {
             return Err(Refusal::unavailable("ledger"));
         };
         let readings = &mut readings.into_iter();
@@ -283,11 +180,8 @@ impl Engine {
             return Refusal::unavailable("ledger");
         };
         let (name, ceiling) = (&purse.name, purse.ceiling(standing, bid.model.is_last_resort));
-        let step = Step {
-            id: step_id(Uuid::now_v7(), "look"),
-            ops: purse.counts(bid.demand.least(), ceiling, u64::MAX).take(1).collect(),
-        };
-        let retry_after_ms = match self.ledger.peek(&Arc::new(step)).await {
+        let step = steps::fresh(purse.counts(bid.demand.least(), ceiling, u64::MAX).take(1));
+        let retry_after_ms = match self.ledger.peek(&step).await {
             Ok(Verdict::Refused(Refused { reason: Reason::Wait(ms), .. }))
                 if !matches!(purse.span, ledger::Span::Total(_)) =>
             {
@@ -313,30 +207,5 @@ impl Engine {
             .zip(standings)
             .map(|(purse, standing)| purse.ceiling(standing, false).saturating_sub(standing.spent()))
             .min())
-    }
-}
-
-impl Bid<'_> {
-    /// The purse that would stop it even once it is downgraded.
-    fn spent_for_good(&self, standings: &[Standing]) -> Option<usize> {
-        self.purses
-            .iter()
-            .zip(standings)
-            .position(|(purse, standing)| standing.spent() + self.demand.least() > purse.ceiling(*standing, true))
-    }
-}
-
-impl Budgets {
-    fn has_line(&self, key: Key, tenant: &str) -> bool {
-        let lines = self.lines.lock();
-        !lines.is_empty() && lines.get(&(key, tenant.into())).is_some_and(|line| Arc::strong_count(line) > 1)
-    }
-
-    fn line(&self, key: Key, tenant: &str) -> Line {
-        let mut lines = self.lines.lock();
-        if lines.len() == lines.capacity() {
-            lines.retain(|_, line| Arc::strong_count(line) > 1);
-        }
-        Arc::clone(lines.entry((key, tenant.into())).or_default())
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 
 /// How long a reservation counts as in flight after its node's last word. From then on it counts as spent.
 pub(crate) const HOLD: Span = Span::Sliding(10_000);
-const FOREVER_MS: u64 = 3660 * ledger::KEEP_MS;
+const FOREVER_MS: u64 = 3660 * ledger::DAY_MS;
 /// A request is refused sooner than given less output than this, which is also the least that OpenAI takes.
 const LEAST_OUTPUT: u64 = 16;
 /// It waits for others to settle sooner than be cut below this for their sake.
@@ -85,7 +85,7 @@ impl Purse {
         let idle_ms = match whose.conversation {
             _ if !budget.per.contains(&Scope::Conversation) => FOREVER_MS,
             [_, ""] => conversation::IDLE_MS,
-            _ => ledger::KEEP_MS,
+            _ => ledger::DAY_MS,
         };
         Self {
             name: budget.name.clone(),
@@ -107,7 +107,7 @@ impl Purse {
         Self {
             name: "delegation".into(),
             key,
-            span: Span::Total([ledger::KEEP_MS]),
+            span: Span::Total([ledger::DAY_MS]),
             allowance,
             downgrades: false,
             warn_at: None,

@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use api::{BudgetQuery, Holder};
 use foldhash::HashSet;
-use ledger::{Digest, KEEP_MS, Key, Op, Span, Step};
+use ledger::{DAY_MS, Digest, Key, Op, Span, Step};
 use policy::{Allowance, Budget, Kind, Period, Policy, Scope, Window};
-use uuid::Uuid;
 
 use super::purse::Purse;
 use crate::{
     Engine,
     case::Case,
-    conversation::{self, single},
+    conversation,
     counters::{self, Whose},
 };
 
@@ -26,16 +25,14 @@ impl Engine {
         if case.given.is_none() && self.budgets.enrolled.get(&news).is_none() {
             self.budgets.enrolled.insert(news, ());
             let keep_ms = match purse.span {
-                Span::Sliding(ms) | Span::Total([ms]) => ms + KEEP_MS,
-                Span::Calendar(_) => 32 * KEEP_MS,
+                Span::Sliding(ms) | Span::Total([ms]) => ms + DAY_MS,
+                Span::Calendar(_) => 32 * DAY_MS,
             };
             let member = serde_json::to_string(&(holder(budget, whose).parts(), purse.allowance)).unwrap_or_default();
-            self.ledger.note_later(single(
-                Uuid::now_v7(),
-                "enrol",
+            self.ledger.note_later(crate::steps::fresh([(
                 roster(&case.revision.policy, budget),
                 Op::Enrol { member, keep_ms },
-            ));
+            )]));
         }
     }
 
@@ -148,7 +145,7 @@ fn with_whose<T>(
         [if conversation.is_empty() { agent.as_str() } else { "" }, conversation],
         [Kind::Model.prefix(), model].concat(),
     );
-    act(&Whose { tenant, user, conversation, agent, client, tool: &tool, tag: Digest::of(&[tenant, user]) })
+    act(&Whose { tenant, user, conversation, agent, client, tool: &tool, tag: crate::steps::user_tag(tenant, user) })
 }
 
 fn field(holder: &Holder, scope: Scope) -> &str {

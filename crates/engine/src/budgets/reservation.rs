@@ -1,12 +1,10 @@
-use std::sync::Arc;
-
 use api::Usage;
-use ledger::{Key, Ledger, Op, Step, Verdict};
+use ledger::{Key, Ledger, Op, Verdict};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::purse::{Demand, HOLD, Purse};
-use crate::conversation::step_id;
+use crate::steps;
 
 /// What a model request has been charged in advance. If nobody settles it, that stands.
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,7 +46,7 @@ impl Reservation {
             .charges
             .iter()
             .flat_map(|(purse, _, held_ms)| self.rehold(purse, *held_ms, self.amount).chain([(purse.key, Op::Now {})]));
-        let step = Arc::new(Step { id: step_id(Uuid::now_v7(), "renew"), ops: ops.collect() });
+        let step = steps::fresh(ops);
         if !step.ops.is_empty()
             && let Ok(Verdict::Applied(readings)) = ledger.apply(&step).await
         {
@@ -69,7 +67,7 @@ impl Reservation {
                 .chain(self.rehold(purse, held_ms, 0))
                 .chain(purse.warn_at.map(|_| grants))
         });
-        let step = Arc::new(Step { id: step_id(call, "settle tokens"), ops: ops.collect() });
+        let step = steps::step(call, "settle tokens", ops);
         if step.ops.is_empty() {
             return Vec::new();
         }

@@ -85,10 +85,8 @@ impl<'a> Suspects<'a> {
         let forms = |value: &str| {
             let words =
                 Some(words::of(value)).filter(|words| words::spell(value) && (1..=MAX_WORDS).contains(&words.len()))?;
-            let mut forms = vec![String::new()];
-            words
-                .iter()
-                .for_each(|word| forms.iter_mut().for_each(|form| form.push_str(Word::new(&key, &[word]).as_str())));
+            let mut forms =
+                vec![String::from_iter(words.iter().map(|word| Word::new(&key, &[word]).as_str().to_owned()))];
             forms.extend((words.len() > 1).then(|| Word::new(&key, &words).as_str().into()));
             Some(forms)
         };

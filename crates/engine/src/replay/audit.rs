@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     Call, Code, Door, Reach, Refusal, Status, Ticket,
-    conversation::{Conversation, single},
+    conversation::Conversation,
     provenance::{CHANGED, FLAGGED, Lesson, UNHEARD, UNREAD},
     records::Identity,
 };
@@ -194,7 +194,7 @@ impl Replayer {
         let Rehearsal { engine, revision, .. } = &self.rehearsal;
         let key = Conversation::of(&revision.policy.name, &call).key;
         if entry.kind == "resume" {
-            at_once(engine.ledger.apply(&single(uuid::Uuid::now_v7(), "resume", key, Op::Resume { since_ms: 0 }))).ok();
+            at_once(engine.ledger.apply(&crate::steps::fresh([(key, Op::Resume { since_ms: 0 })]))).ok();
         } else {
             at_once(engine.observe(revision, &call, &entry.text)).ok();
             let marks =

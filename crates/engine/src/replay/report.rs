@@ -44,7 +44,7 @@ impl Reporter {
     pub fn add_recorded(&mut self, event: &Audited, now: &Ruling) {
         let Some(decision) = &event.decision else { return };
         self.add(&Ruling::recorded(decision), now, || Example {
-            call: uuid::Uuid::from_slice(&decision.call_id).unwrap_or_default().to_string(),
+            call: api::id(&decision.call_id).to_string(),
             conversation: decision.conversation.clone(),
             user: decision.user.clone(),
             tool: decision.tool.clone(),

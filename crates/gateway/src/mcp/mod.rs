@@ -94,10 +94,8 @@ pub fn parse_request(body: &[u8], max_depth: usize) -> Option<upstream::mcp::Req
 
 /// Checks who is asking before it reads what they ask.
 async fn accept(gateway: Arc<Gateway>, head: Parts, body: Incoming, address: Arc<str>) -> Result<Context, Error> {
-    let live = gateway
-        .active
-        .live()
-        .ok_or_else(|| Error::http(StatusCode::SERVICE_UNAVAILABLE, "this enforcer has no policy yet"))?;
+    let plain = |fault: crate::fault::Fault| Error::http(fault.status, fault.message);
+    let live = gateway.live().map_err(plain)?;
     let token = head.headers.get(header::AUTHORIZATION).map(|value| api::bearer_token(value.as_bytes()));
     let caller = gateway.engine.identify(&live.revision, token, engine::Door::Mcp, &address).await;
     let caller = caller.map_err(|why| Error::unidentified(why, gateway.exposure.challenge(&head, token.is_some())))?;
@@ -114,9 +112,7 @@ async fn accept(gateway: Arc<Gateway>, head: Parts, body: Incoming, address: Arc
             ));
         }
     }
-    let body = crate::intake::body(body, gateway.max_request_bytes)
-        .await
-        .map_err(|fault| Error::http(fault.status, fault.message))?;
+    let body = crate::intake::body(body, gateway.max_request_bytes).await.map_err(plain)?;
     Ok(Context { gateway, live, caller, address, method: head.method, headers: head.headers, body, outlet })
 }
 

@@ -1,5 +1,5 @@
 //! A request is answered with plain JSON, unless another message comes first: then the answer becomes a stream of
-//! events. The work is polled by whoever writes the response, so it needs no task of its own.
+//! events. Only then does the work get a task of its own, which a client that stops reading cannot hold up for long.
 
 use std::{convert::Infallible, future::poll_fn, pin::Pin, sync::Arc, task::Poll};
 
@@ -11,7 +11,10 @@ use ledger::Address;
 use parking_lot::Mutex;
 use upstream::mcp::wire;
 
+use tokio::sync::mpsc;
+
 use super::{Answer, Context};
+use crate::pipe::{BACKLOG, STALLED};
 
 type Work = crate::Persistent<Answer>;
 
@@ -89,12 +92,13 @@ impl Outlet {
         let body = match self.drive(&mut work).await {
             Some(answer) if self.0.lock().ready.is_empty() => return super::into_response(answer),
             Some(answer) => self.take(Some(answer)).into(),
-            None => Body::from_stream(futures_util::stream::unfold(Some((self, work)), |state| async {
-                let (outlet, mut work) = state?;
-                let answer = outlet.drive(&mut work).await;
-                let goes_on = answer.is_none();
-                Some((Ok::<_, Infallible>(outlet.take(answer)), goes_on.then_some((outlet, work))))
-            })),
+            None => {
+                let (sender, mut pieces) = mpsc::channel(BACKLOG);
+                tokio::spawn(self.stream(work, sender));
+                Body::from_stream(futures_util::stream::poll_fn(move |context| {
+                    pieces.poll_recv(context).map(|it| it.map(Ok::<_, Infallible>))
+                }))
+            }
         };
         let mut response = Response::new(body);
         for (name, value) in
@@ -103,6 +107,20 @@ impl Outlet {
             response.headers_mut().insert(name, HeaderValue::from_static(value));
         }
         response
+    }
+
+    async fn stream(self, mut work: Work, client: mpsc::Sender<Bytes>) {
+        loop {
+            let answer = tokio::select! {
+                biased;
+                () = client.closed() => return,
+                answer = self.drive(&mut work) => answer,
+            };
+            let is_last = answer.is_some();
+            if client.send_timeout(self.take(answer), STALLED).await.is_err() || is_last {
+                return;
+            }
+        }
     }
 
     fn take(&self, last: Option<Answer>) -> Bytes {

@@ -1,7 +1,7 @@
 //! The messages of a request: whose words each holds, and what the model is shown of them. Every change depends only on
 //! the messages up to the one that is changed, so each turn begins as the last did and prompt caches hit.
 
-use std::{borrow::Cow, collections::VecDeque};
+use std::{borrow::Cow, collections::VecDeque, sync::Arc};
 
 use api::KeptResult;
 use content::json::{self, Object};
@@ -26,7 +26,7 @@ pub(super) struct History {
     /// The user's own messages.
     pub(super) words: Vec<String>,
     /// Those since the model's last message, of tools that run inside the agent.
-    pub(super) results: Vec<(Asked, KeptResult)>,
+    pub(super) results: Vec<(Arc<Asked>, KeptResult)>,
     pub(super) taints: bool,
 }
 
@@ -40,7 +40,7 @@ enum Role {
 
 struct Reader<'a> {
     revision: &'a Revision,
-    calls: HashMap<String, Asked>,
+    calls: HashMap<String, Arc<Asked>>,
     history: History,
 }
 
@@ -51,7 +51,7 @@ pub(super) fn read(
     earlier: &Stored,
 ) -> Result<History, Fault> {
     let (Request { api, body, .. }, calls) =
-        (request, earlier.calls.iter().map(|asked| (asked.id.clone(), asked.clone())).collect());
+        (request, earlier.calls.iter().map(|asked| (asked.id.clone(), Arc::new(asked.clone()))).collect());
     let (key, mut reader) = (
         if *api == Api::Responses { "input" } else { "messages" },
         Reader { revision, calls, history: History::default() },
@@ -104,7 +104,7 @@ impl Reader<'_> {
                     self.history.taints |= asked.is_none()
                         && (kind.ends_with("_tool_result") || kind.ends_with("_call"))
                         && !kind.starts_with("tool_search");
-                    self.calls.extend(asked.map(|asked| (asked.id.clone(), asked)));
+                    self.calls.extend(asked.map(|asked| (asked.id.clone(), Arc::new(asked))));
                 }
                 if message.string("id").is_some_and(|id| id.starts_with(super::answer::OWN_ID)) {
                     message.retain(|key| key != "id");
@@ -145,7 +145,8 @@ impl Reader<'_> {
         let (entry, mut whole) = (policy.tool(name).filter(|_| asked.is_some()), String::new());
         self.history.taints |= entry.is_none_or(|entry| entry.returns != Returns::Trusted);
         let own = asked
-            .filter(|_| entry.is_none_or(|entry| entry.upstream.is_none()) && self.history.results.len() < MAX_RESULTS);
+            .filter(|_| entry.is_none_or(|entry| entry.upstream.is_none()) && self.history.results.len() < MAX_RESULTS)
+            .filter(|asked| self.history.results.iter().all(|(other, _)| !Arc::ptr_eq(asked, other)));
 
         let cleaned = json::walk(holder.borrow(key).unwrap_or_default(), |scalar| {
             let is_text =
@@ -158,7 +159,7 @@ impl Reader<'_> {
         });
         let result =
             KeptResult { payload: whole.into(), is_error: holder.get("is_error") == Some("true"), form: "raw".into() };
-        self.history.results.extend(own.map(|asked| (asked.clone(), result)));
+        self.history.results.extend(own.map(|asked| (Arc::clone(asked), result)));
         cleaned.into_iter().for_each(|cleaned| holder.set(key, cleaned));
         Role::Results
     }
@@ -192,11 +193,9 @@ fn shorten(messages: &mut Vec<(Role, Cow<str>)>, model: &Model) {
 
 fn pin<'a>(body: &mut Object<'a>, key: &'a str, system: &str) {
     let pinned = match body.borrow(key) {
-        Some(blocks) if blocks.starts_with('[') => json::list(
-            [format!(r#"{{"type":"text","text":{}}}"#, json::quote(system)).as_str()]
-                .into_iter()
-                .chain(json::items(blocks)),
-        ),
+        Some(blocks) if blocks.starts_with('[') => {
+            json::list([content::text_block(system).as_str()].into_iter().chain(json::items(blocks)))
+        }
         own => json::quote(&own.and_then(json::string).map_or(system.into(), |own| format!("{system}\n\n{own}"))),
     };
     body.set(key, pinned);

@@ -101,7 +101,7 @@ impl Gateway {
             Some(id) => self
                 .engine
                 .recollect(revision, revision.topic(call.caller, &["response", &id]))
-                .await
+                .await?
                 .unwrap_or_default(),
             None => answer::Stored::default(),
         };
@@ -178,7 +178,7 @@ impl Gateway {
             } else {
                 whole = Some(pipe::response(head.status, own, text.into()));
             }
-            Err(Failure { reach: upstream::model::reach(head.status), detail })
+            Err(Failure { reach: upstream::reach(head.status), detail })
         };
         let ended = opened.attend(work, pipe.gone()).await;
 

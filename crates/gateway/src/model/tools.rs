@@ -60,9 +60,9 @@ pub(super) fn narrow(
         Some(tools) => body.set("tools", tools),
         None => {}
     }
-    let mut is_dangling = false;
+    let (mut is_dangling, gone) = (false, foldhash::HashSet::from_iter(narrowing.removed.iter().map(String::as_str)));
     json::walk(body.get("tool_choice").unwrap_or_default(), |scalar| {
-        (is_dangling |= !scalar.is_key && narrowing.removed.iter().any(|name| *name == scalar.text()), None).1
+        (is_dangling |= !scalar.is_key && gone.contains(&*scalar.text()), None).1
     });
     body.retain(|key| key != "tool_choice" || !is_dangling);
     let removed = narrowing.removed.iter().map(String::as_str).chain(switches.iter().map(|(_, name)| *name));

@@ -3,9 +3,7 @@ use std::{collections::VecDeque, ops::Range};
 use chrono::{DateTime, Datelike};
 use serde::{Deserialize, Serialize};
 
-use crate::{KEEP_MS, MAX_AMOUNT, Period, Reason, Span};
-
-const DAY_MS: u64 = 86_400_000;
+use crate::{DAY_MS, KEEP_MS, MAX_AMOUNT, Period, Reason, Span};
 
 /// Charges in buckets, oldest first. A bucket carries the time of its latest charge.
 #[derive(Clone, Default, Serialize, Deserialize)]

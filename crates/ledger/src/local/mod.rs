@@ -20,7 +20,7 @@ use journal::Journal;
 use parking_lot::Mutex;
 use state::State;
 
-use crate::{Answer, Clock, Error, Key, Mode, Step, slots::Inbox};
+use crate::{Answer, Clock, Error, Key, Mode, Step, mail::Inbox};
 
 pub(crate) struct Local {
     state: Mutex<State>,
@@ -32,7 +32,7 @@ pub(crate) struct Local {
 impl Local {
     pub(crate) fn open(folder: Option<&Path>, clock: Option<Clock>, inbox: Arc<Inbox>) -> io::Result<Arc<Self>> {
         let (journal, state) = folder.map(Journal::open).transpose()?.unzip();
-        let clock = clock.unwrap_or_else(|| Arc::new(|| chrono::Utc::now().timestamp_millis().unsigned_abs()));
+        let clock = clock.unwrap_or_else(|| Arc::new(crate::now_ms));
         let local = Arc::new(Self { state: Mutex::new(state.unwrap_or_default()), journal, clock, inbox });
         if local.journal.is_some() {
             let weak = Arc::downgrade(&local);

@@ -2,7 +2,8 @@
 
 use parking_lot::Mutex;
 use redis::{
-    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisResult, TlsCertificates, TlsMode,
+    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo, RedisResult, TlsCertificates,
+    TlsMode,
     io::tcp::TcpSettings,
     sentinel::{SentinelClientBuilder, SentinelServerType},
 };
@@ -75,19 +76,26 @@ impl Address {
         *self.learnt.lock() = nodes.filter_map(like_the_first).collect();
     }
 
+    /// Each sentinel, if there are any, and the name of the primary that they watch.
+    pub(super) fn sentinels(&self) -> impl Iterator<Item = (Client, &str)> {
+        self.servers.iter().filter_map(|server| {
+            let (name, password) = self.watched.as_ref()?;
+            let login = password.iter().fold(RedisConnectionInfo::default(), RedisConnectionInfo::set_password);
+            Some((self.open(server.clone().set_redis_settings(login)).ok()?, name.as_str()))
+        })
+    }
+
+    fn open(&self, server: ConnectionInfo) -> RedisResult<Client> {
+        if let Some(tls) = self.tls.clone() { Client::build_with_tls(server, tls) } else { Client::open(server) }
+    }
+
     /// Of the present primary, or of any node of a cluster.
     pub(super) async fn client(&self) -> RedisResult<Client> {
         // So that one silent server does not hold up every try.
         let mut servers = [self.servers.as_slice(), &self.learnt.lock()].concat();
         fastrand::shuffle(&mut servers);
         let first = servers.first().cloned().ok_or((redis::ErrorKind::InvalidClientConfig, "no server is named"))?;
-        let Some((name, own_password)) = &self.watched else {
-            return if let Some(tls) = self.tls.clone() {
-                Client::build_with_tls(first, tls)
-            } else {
-                Client::open(first)
-            };
-        };
+        let Some((name, own_password)) = &self.watched else { return self.open(first) };
         let (addresses, login) = (servers.iter().map(|server| server.addr().clone()), first.redis_settings());
         let builder = SentinelClientBuilder::new(addresses, name, SentinelServerType::Master)?
             .set_client_to_redis_tcp_settings(tcp());

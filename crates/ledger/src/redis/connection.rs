@@ -110,7 +110,7 @@ impl Link {
             match request(self.connection().await?).await {
                 Ok(reply) => return Ok(reply),
                 Err(error) => {
-                    *self.slot.lock().await = Slot::Empty;
+                    self.disconnect().await;
                     if !std::mem::take(&mut may_retry) || !error.is_connection_dropped() {
                         let error = classify(&error);
                         self.note(Some(&error));
@@ -119,6 +119,10 @@ impl Link {
                 }
             }
         }
+    }
+
+    pub(super) async fn disconnect(&self) {
+        *self.slot.lock().await = Slot::Empty;
     }
 
     async fn connection(&self) -> Result<Connection, Error> {

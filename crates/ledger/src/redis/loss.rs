@@ -8,17 +8,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use foldhash::HashMap;
 use futures_util::future::try_join_all;
+use indexmap::IndexSet;
 use parking_lot::Mutex;
+use redis::{Value, cluster_routing::Slot};
 
 use super::{connection::Link, script};
-use crate::{Digest, Error, KEEP_MS, Key, Mode, Op, Step, slots::unique};
+use crate::{DAY_MS, Digest, Error, Key, Mode, Op, Step, digest::unique};
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// After another server has taken over, nothing is spent for this long, in which every node looks at its marks.
 const QUARANTINE: Duration = Duration::from_secs(1);
-/// How many of the latest marks are looked at each time.
-const LOOKED_AT: usize = 8;
 const LOST: &str = "lost";
 const ACKNOWLEDGED: &str = "acknowledged";
 
@@ -55,6 +56,11 @@ impl Loss {
         self.suspect(QUARANTINE);
     }
 
+    /// Other sentinels may name the old primary for a little longer.
+    pub(super) fn hear_of_fail_over(&self) {
+        self.suspect(3 * QUARANTINE);
+    }
+
     fn suspect(&self, pause: Duration) {
         self.must_look_at_all.store(true, SeqCst);
         let mut until = self.distrusted_until.lock();
@@ -74,9 +80,9 @@ pub(super) async fn look(link: &Link) -> Result<(), Error> {
     let (Link { loss, witness, .. }, _alone) = (link, link.loss.looking.lock().await);
     let is_cluster = link.connect().await?;
     witness.mark(roster().tag, is_cluster);
+    let primaries = if is_cluster { primaries(link).await? } else { HashMap::default() };
     let is_thorough = loss.must_look_at_all.swap(false, SeqCst);
-    let marks =
-        [witness.inherited.lock().clone(), witness.latest(if is_thorough { usize::MAX } else { LOOKED_AT })].concat();
+    let marks = if is_thorough { witness.all() } else { witness.latest(&primaries) };
     for some in marks.chunks(64) {
         let looked = try_join_all(some.iter().map(|&mark| script::look_at(link, mark))).await;
         looked.inspect_err(|_| _ = loss.must_look_at_all.fetch_or(is_thorough, SeqCst))?;
@@ -88,12 +94,25 @@ pub(super) async fn look(link: &Link) -> Result<(), Error> {
     loss.stands.store(super::roster(link, &roster(), 0).await?.first().is_some_and(|latest| latest == LOST), SeqCst);
     loss.told.store(noticed, SeqCst);
     loss.has_looked.store(true, SeqCst);
-    witness.inherited.lock().clear();
+    let marks = witness.latest(&primaries);
     // Marks that are saved before their loss is told would hide it from the next process.
     if noticed == loss.noticed.load(SeqCst) {
-        witness.save().ok();
+        witness.save(marks).await.ok();
     }
     Ok(())
+}
+
+/// For each slot, a number that stands for its primary.
+async fn primaries(link: &Link) -> Result<HashMap<Slot, usize>, Error> {
+    let ranges: Vec<Vec<Value>> = super::query(link, redis::cmd("CLUSTER").arg("SLOTS")).await?;
+    let (mut known, mut primaries) = (IndexSet::new(), HashMap::default());
+    for range in ranges {
+        if let [Value::Int(first), Value::Int(last), primary, ..] = range.as_slice() {
+            let (number, _) = known.insert_full(format!("{primary:?}"));
+            primaries.extend((*first..=*last).filter_map(|slot| Some((Slot::new(slot.try_into().ok()?)?, number))));
+        }
+    }
+    Ok(primaries)
 }
 
 pub(super) async fn acknowledge(link: &Link) -> Result<(), Error> {
@@ -105,7 +124,7 @@ pub(super) async fn acknowledge(link: &Link) -> Result<(), Error> {
 }
 
 async fn say(link: &Link, word: &str) -> Result<(), Error> {
-    let step = Step { id: unique(), ops: vec![(roster(), Op::Enrol { member: word.into(), keep_ms: 3650 * KEEP_MS })] };
+    let step = Step { id: unique(), ops: vec![(roster(), Op::Enrol { member: word.into(), keep_ms: 3650 * DAY_MS })] };
     script::run(link, &[(Mode::Apply, &step)]).await.map(drop)
 }
 

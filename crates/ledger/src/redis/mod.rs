@@ -6,24 +6,22 @@
 mod address;
 mod connection;
 mod loss;
+mod pubsub;
 mod queue;
 mod script;
+mod sentinels;
 mod witness;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
 use address::Address;
 use connection::Link;
-use futures_util::{StreamExt, future::join_all};
+use futures_util::future::join_all;
 use queue::Queue;
-use tokio::{
-    sync::mpsc,
-    task::JoinHandle,
-    time::{sleep, timeout},
-};
+use tokio::{sync::mpsc, task::JoinHandle, time::timeout};
 use witness::Witness;
 
-use crate::{Answer, Clock, Error, Key, Mode, Readings, Refused, Stamp, Step, Verdict, slots::Inbox};
+use crate::{Answer, Clock, Error, Key, Mode, Readings, Refused, Stamp, Step, Verdict, mail::Inbox};
 
 /// Leaves room to answer the call within the promised 250 ms.
 const PATIENCE: Duration = Duration::from_millis(225);
@@ -31,39 +29,13 @@ const PATIENCE: Duration = Duration::from_millis(225);
 pub(crate) struct Redis {
     link: Arc<Link>,
     queue: Queue,
-    tasks: [JoinHandle<()>; 2],
+    tasks: [JoinHandle<()>; 3],
     outbox: mpsc::Sender<(String, String)>,
 }
 
 impl Drop for Redis {
     fn drop(&mut self) {
         self.tasks.iter().for_each(JoinHandle::abort);
-    }
-}
-
-fn channel(node: &str) -> String {
-    format!("pg1:inbox:{node}")
-}
-
-/// Carries messages from Redis to the inbox, and subscribes again whenever it must.
-async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
-    const QUIET: Duration = Duration::from_secs(5);
-    let subscribe = || async {
-        let mut subscription = link.address.client().await.ok()?.get_async_pubsub().await.ok()?;
-        subscription.subscribe(&[inbox.node.as_str(), crate::mail::EVERYONE].map(channel)).await.ok()?;
-        Some(subscription.split())
-    };
-    loop {
-        if let Ok(Some((mut sink, mut messages))) = timeout(QUIET, subscribe()).await {
-            loop {
-                match timeout(QUIET, messages.next()).await {
-                    Ok(Some(message)) => inbox.deliver(str::from_utf8(message.get_payload_bytes()).unwrap_or_default()),
-                    Err(_) if matches!(timeout(QUIET, sink.ping::<redis::Value>()).await, Ok(Ok(_))) => {}
-                    _ => break,
-                }
-            }
-        }
-        sleep(PATIENCE).await;
     }
 }
 
@@ -77,19 +49,17 @@ impl Redis {
     ) -> Result<Self, Error> {
         let witness = Witness::open(marks).map_err(|error| Error::Unsuitable(error.to_string()))?;
         let link = Arc::new(Link::new(Address::new(url, roots)?, witness, clock));
-        let tasks =
-            [tokio::spawn(listen(Arc::clone(&link), inbox)), tokio::spawn(loss::look_forever(Arc::clone(&link)))];
-        let ((outbox, mut unsent), sending) = (mpsc::channel(10_000), Arc::clone(&link));
-        tokio::spawn(async move {
-            while let Some((channel, message)) = unsent.recv().await {
-                query::<u64>(&sending, redis::cmd("PUBLISH").arg::<String>(channel).arg::<String>(message)).await.ok();
-            }
-        });
+        let tasks = [
+            tokio::spawn(pubsub::listen(Arc::clone(&link), inbox)),
+            tokio::spawn(loss::look_forever(Arc::clone(&link))),
+            tokio::spawn(sentinels::watch(Arc::clone(&link))),
+        ];
+        let outbox = pubsub::publisher(Arc::clone(&link));
         Ok(Self { queue: Queue::start(Arc::clone(&link)), link, tasks, outbox })
     }
 
     pub(crate) fn publish(&self, node: &str, message: String) {
-        self.outbox.try_send((channel(node), message)).ok();
+        self.outbox.try_send((pubsub::channel(node), message)).ok();
     }
 
     pub(crate) fn run_later(&self, mode: Mode, step: Arc<Step>) {
@@ -108,9 +78,7 @@ impl Redis {
                 self.queue.run(mode, Arc::clone(step)).await
             }
         };
-        timeout(PATIENCE, answer)
-            .await
-            .unwrap_or_else(|_| Err(Error::Unavailable("Redis did not answer in time".into())))
+        patiently(answer).await
     }
 
     /// A script reaches one slot, so each tag's operations run apart, and are undone unless all
@@ -150,7 +118,7 @@ impl Redis {
     pub(crate) async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
         let mut command = redis::cmd("GET");
         command.arg([key.redis_name().as_slice(), b":r"].concat());
-        query(&self.link, &command).await
+        patiently(query(&self.link, &command)).await
     }
 
     pub(crate) async fn check(&self) -> Result<(), Error> {
@@ -168,6 +136,10 @@ impl Redis {
     pub(crate) fn is_up(&self) -> bool {
         self.link.is_up()
     }
+}
+
+async fn patiently<T>(answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    timeout(PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::Unavailable("Redis did not answer in time".into())))
 }
 
 async fn roster(link: &Link, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {

@@ -190,6 +190,10 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
 
 /// Each under a name of its own.
 fn servers(args: &Args) -> Result<Vec<(String, Server)>> {
+    anyhow::ensure!(
+        args.header.is_empty() || args.sources.iter().any(|it| it.contains("://")),
+        "--header is for servers that are given by URL"
+    );
     let header = |header: &String| {
         header
             .split_once(':')

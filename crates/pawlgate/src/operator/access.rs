@@ -69,7 +69,7 @@ enum KeysCommand {
     /// Sign agent tokens, permits and statements with new keys from now on
     Rotate {
         /// End the agent tokens under all earlier keys after this long; `0s` is at once [default: each at its own expiry]
-        #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+        #[arg(long, value_name = "DURATION", value_parser = crate::cli::duration_or_zero)]
         retire_after: Option<Duration>,
     },
 }

@@ -78,11 +78,8 @@ impl Lines {
     pub(super) fn call(&mut self, event: &Audited, ruling: Ruling) {
         let Some(decision) = &event.decision else { return };
         let was = Ruling::recorded(decision);
-        let recorded = Recorded {
-            call: console::account::id(&decision.call_id),
-            was: was.verdict.name(),
-            changed: ruling.differs_from(&was),
-        };
+        let recorded =
+            Recorded { call: api::id(&decision.call_id), was: was.verdict.name(), changed: ruling.differs_from(&was) };
         let step = Step { recorded: Some(recorded), ..Step::new(&decision.tool, ruling) };
         self.waiting.entry(event.conversation().map(String::from)).or_default().push(step);
         self.steps += 1;

@@ -2,36 +2,34 @@
 
 mod files;
 mod lines;
+mod player;
 mod recording;
+mod report;
 mod rerun;
 mod source;
 
-use std::{fmt::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail, ensure};
-use api::{Audited, Difference, Example, ReplayReport};
-use engine::{
-    Call, Door,
-    replay::{Answer, Replayer, Reporter, Ruling, Script},
-};
+use api::Audited;
+use engine::replay::{Replayer, Reporter, Ruling};
 use files::Item;
 use foldhash::HashMap;
-use identity::Caller;
 use lines::Lines;
+pub(crate) use player::Player;
 use policy::{Policy, scenario::Who};
 pub(crate) use recording::{Recording, Step};
+pub(crate) use report::describe;
 pub(crate) use source::Source;
 
 use crate::{
     cli,
     operator::{Connection, audit::Selection, token},
-    output::{Output, visible},
+    output::Output,
     policy_file,
 };
 
 pub(crate) const DAY: Duration = Duration::from_secs(86_400);
-/// Between two calls of a recording, which has no times.
-const PACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(
@@ -48,7 +46,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     selection: Selection,
     /// Also replay the calls of this long before, unreported, so that counters and conversations do not start empty
-    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    #[arg(long, default_value = "24h", value_name = "DURATION", value_parser = crate::cli::duration_or_zero)]
     warm_up: Duration,
     /// How many calls to list under each rule
     #[arg(long, default_value_t = 20, value_name = "N")]
@@ -71,15 +69,6 @@ pub(crate) struct Args {
     connection: Connection,
     #[command(flatten)]
     live: rerun::Args,
-}
-
-/// Plays recordings, each from a clean slate.
-pub(crate) struct Player {
-    policy: Arc<Policy>,
-    script: Script,
-    caller: Caller,
-    /// The bytes of the results that ran, and of those that the audit would keep.
-    result_bytes: (usize, usize),
 }
 
 pub(crate) async fn execute(args: Args, output: Output) -> Result<ExitCode> {
@@ -209,67 +198,4 @@ pub(crate) async fn audit(
     };
     source.read(&mut take).await?;
     Ok(replayer.finish(&mut ruled))
-}
-
-impl Player {
-    pub(crate) fn new(policy: Arc<Policy>, caller: Caller) -> Result<Self> {
-        Ok(Self { script: Script::new(Arc::clone(&policy))?, policy, caller, result_bytes: (0, 0) })
-    }
-
-    /// Goes on as if each request were approved. All of a recording's calls ran, so any other ruling is a difference.
-    pub(crate) fn play(&mut self, recording: &Recording, reporter: &mut Reporter) -> Vec<Ruling> {
-        let id = recording.id.as_str().map_or_else(|| recording.id.to_string(), String::from);
-        let talk = Call { conversation: Some(&id), ..Call::new(&self.caller, "replay", Door::Grpc, "", "") };
-        self.script.restart(chrono::Utc::now().timestamp_micros());
-        recording.user.iter().for_each(|words| self.script.say(&talk, words));
-        let mut rulings = Vec::new();
-        for (index, step) in recording.steps.iter().enumerate() {
-            self.script.wait(PACE);
-            step.user_before.iter().for_each(|words| self.script.say(&talk, words));
-            let (arguments, text, is_error) = (step.arguments(), step.text(), step.error.unwrap_or_default());
-            let ruling = self.script.call(
-                &Call { tool: &step.tool, arguments: &arguments, ..talk },
-                Answer::Text { text: &text, is_error },
-                true,
-            );
-            if ruling.verdict != engine::replay::Verdict::Refuse {
-                self.result_bytes.0 += text.len();
-                self.result_bytes.1 += text.len()
-                    * usize::from(self.policy.audit.sampling(self.policy.tool(&step.tool)).keeps(is_error, 0));
-            }
-            reporter.add(&Ruling::allowed(""), &ruling, || Example {
-                call: format!("step {}", index + 1),
-                conversation: id.clone(),
-                user: String::new(),
-                tool: step.tool.clone(),
-                arguments: content::Masker::default().excerpt(&arguments, 64 << 10).0.into_owned(),
-            });
-            rulings.push(ruling);
-        }
-        rulings
-    }
-}
-
-pub(crate) fn describe(ReplayReport { calls, changed, undecidable, differences }: &ReplayReport) -> String {
-    let mut text = String::new();
-    for Difference { was, now, code, rule, calls, examples } in differences {
-        let state = |verdict: &str| {
-            if verdict == "refuse" {
-                format!("refused as {code}")
-            } else {
-                verdict.replace("allow", "allowed").replace("approve", "held for approval")
-            }
-        };
-        let was = if was == "refuse" && now != "allow" { "refused otherwise".into() } else { state(was) };
-        writeln!(text, "{}: {calls} call(s) were {was}, and would be {}", visible(rule, &[]), state(now)).ok();
-        for Example { call, conversation, user, tool, arguments } in examples {
-            let parts = [call, user, conversation, tool, arguments].into_iter().filter(|part| !part.is_empty());
-            writeln!(text, "  {}", visible(&Vec::from_iter(parts.map(String::as_str)).join("  "), &[])).ok();
-        }
-        let more = calls - examples.len() as u64;
-        text += &if more > 0 && !examples.is_empty() { format!("  and {more} more\n\n") } else { "\n".into() };
-    }
-    let undecidable = (*undecidable > 0)
-        .then(|| format!(", and {undecidable} are undecidable: the record lacks a value that a rule reads"));
-    text + &format!("Of {calls} call(s), {changed} would be decided differently{}.", undecidable.unwrap_or_default())
 }

@@ -38,6 +38,7 @@ pub(super) struct Message {
     function_call: Option<Function>,
     #[serde(alias = "call_id")]
     tool_call_id: Option<String>,
+    is_error: Option<bool>,
     name: Option<String>,
     arguments: Option<Box<RawValue>>,
 }
@@ -65,7 +66,13 @@ impl Message {
             }
             "tool_result" => {
                 let content = part.get("content").cloned().unwrap_or_default();
-                Some(Self { role: "tool".into(), tool_call_id: field(part, "tool_use_id"), content, ..Self::default() })
+                Some(Self {
+                    role: "tool".into(),
+                    tool_call_id: field(part, "tool_use_id"),
+                    content,
+                    is_error: part.get("is_error").and_then(Value::as_bool),
+                    ..Self::default()
+                })
             }
             _ => None,
         };
@@ -102,7 +109,9 @@ impl Recording {
                 || item.is_none() && message.tool_call_id.is_some();
             if is_result {
                 let step = awaited.remove(&message.tool_call_id).and_then(|index| steps.get_mut(index));
-                step.into_iter().for_each(|step: &mut Step| step.result = text(&message.content).into());
+                step.into_iter().for_each(|step: &mut Step| {
+                    (step.result, step.error) = (text(&message.content).into(), message.is_error)
+                });
                 continue;
             } else if message.role == "user" {
                 said.push(text(&message.content));

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use upstream::{
     Outbound, Secrets, Upstreams,
-    model::{Offer, Turn},
+    converse::{Offer, Turn},
 };
 
 use super::{Recording, Step};
@@ -41,7 +41,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "FILE", requires = "model")]
     system: Option<PathBuf>,
     /// At most this many conversations, since each costs tokens
-    #[arg(long, default_value_t = 20, value_name = "N")]
+    #[arg(long, default_value_t = 20, value_name = "N", requires = "model")]
     pub(super) conversations: usize,
     /// A folder with a file for each `${secret:name}` that is not in the environment
     #[arg(long, value_name = "DIR", requires = "model")]
@@ -140,7 +140,7 @@ impl<'a> Rerun<'a> {
                 let text = step
                     .or_else(|| recording.steps.iter().find(|step| is_same(step)))
                     .map_or(NO_RESULT.into(), Step::text);
-                script.wait(super::PACE);
+                script.wait(super::player::PACE);
                 let ruling = script.call(
                     &Call { tool, arguments, ..talk },
                     Answer::Text { text: &text, is_error: step.is_some_and(|step| step.error == Some(true)) },

@@ -20,22 +20,22 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECRET", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_client_secret: Option<String>,
     /// What the console asks the issuer for
-    #[arg(long, value_name = "SCOPES", default_value = "openid profile email", help_heading = HEADING)]
+    #[arg(long, value_name = "SCOPES", default_value = "openid profile email", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_scopes: String,
     /// Give a group's members a role; repeat for several
     #[arg(long, value_name = "GROUP=ROLE", value_parser = group_role, requires = "oidc_issuer", help_heading = HEADING)]
     oidc_role: Vec<(String, String)>,
     /// The claim under which changes are recorded
-    #[arg(long, value_name = "CLAIM", default_value = "sub", help_heading = HEADING)]
+    #[arg(long, value_name = "CLAIM", default_value = "sub", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_name_claim: String,
     /// The claim that lists an operator's groups
-    #[arg(long, value_name = "CLAIM", default_value = "groups", help_heading = HEADING)]
+    #[arg(long, value_name = "CLAIM", default_value = "groups", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_groups_claim: String,
     /// The claim that lists roles, besides those of --oidc-role
-    #[arg(long, value_name = "CLAIM", default_value = "pawlgate_roles", help_heading = HEADING)]
+    #[arg(long, value_name = "CLAIM", default_value = "pawlgate_roles", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_roles_claim: String,
     /// The claim that, where it is present, limits an operator to some tenants
-    #[arg(long, value_name = "CLAIM", default_value = "pawlgate_tenants", help_heading = HEADING)]
+    #[arg(long, value_name = "CLAIM", default_value = "pawlgate_tenants", requires = "oidc_issuer", help_heading = HEADING)]
     oidc_tenants_claim: String,
 }
 

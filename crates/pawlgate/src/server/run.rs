@@ -64,8 +64,7 @@ impl Stack {
         let (agents, operators) =
             (Port::bind(args.doors.listen, &args.shared.tls)?, Port::bind(args.admin_listen, &args.shared.tls)?);
         let folder = data::Folder::open(&args.data)?;
-        args.doors.secrets =
-            args.doors.secrets.or(Some(args.data.join(data::SECRETS)).filter(|folder| folder.is_dir()));
+        args.doors.secrets = Some(args.doors.secrets.map_or_else(|| folder.part(data::SECRETS), Ok)?);
         let (root, control_data) = (folder.root()?, folder.part("control")?);
         let store = match &args.postgres {
             Some(url) => Store::postgres(url, &args.shared.roots()?.0)?,

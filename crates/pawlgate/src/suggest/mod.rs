@@ -43,7 +43,7 @@ pub(crate) struct Args {
     /// It ends at this time, or this long ago
     #[arg(long, value_name = "TIME", value_parser = crate::cli::time)]
     until: Option<i64>,
-    /// Whose calls it has [default: the policy's own, or the only one's]
+    /// Whose calls it has [default: the policy's own, or the only one's; with --from, all]
     #[arg(long, value_name = "NAME")]
     policy: Option<String>,
     #[command(flatten)]

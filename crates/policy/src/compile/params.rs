@@ -68,15 +68,25 @@ pub(super) fn compile(written: &Named<At<Value>>, faults: &mut Diagnostics) -> (
 
 /// A bound says nothing of a value of another type, so `maximum: 5` alone would admit `"900"`.
 fn typed(schema: &Value) -> Value {
-    let families: [(&str, &[&str]); 3] = [
+    let families: [(&str, &[&str]); 4] = [
         ("number", &["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"]),
         ("string", &["minLength", "maxLength", "pattern", "format"]),
-        ("array", &["minItems", "maxItems", "items"]),
+        ("array", &["minItems", "maxItems", "items", "prefixItems"]),
+        ("object", &["properties", "patternProperties", "additionalProperties"]),
     ];
     let bounded = families.iter().filter(|(_, keywords)| keywords.iter().any(|keyword| schema.get(keyword).is_some()));
     let (mut typed, types) = (schema.clone(), bounded.map(|&(name, _)| name).chain(["null"]).collect::<Vec<_>>());
     if let (Some(keywords), [_, _, ..]) = (typed.as_object_mut(), types.as_slice()) {
         keywords.entry("type").or_insert(types.into());
+    }
+    for (keyword, inner) in typed.as_object_mut().into_iter().flatten() {
+        let schemas = match (keyword.as_str(), inner) {
+            ("items" | "additionalProperties" | "contains", inner) => vec![inner],
+            ("prefixItems" | "allOf" | "anyOf", Value::Array(inner)) => inner.iter_mut().collect(),
+            ("properties" | "patternProperties", Value::Object(inner)) => inner.values_mut().collect(),
+            _ => continue,
+        };
+        schemas.into_iter().for_each(|schema| *schema = self::typed(schema));
     }
     typed
 }

@@ -9,7 +9,9 @@ use crate::{
 };
 
 /// The beginnings of the paths that an enforcer serves itself.
-const RESERVED: [&str; 12] = [
+const RESERVED: [&str; 14] = [
+    "/pawlgate.v1.",
+    "/grpc.",
     "/mcp",
     "/v1/chat/completions",
     "/v1/responses",
@@ -33,10 +35,9 @@ pub(super) fn compile(document: &Document, entry: &document::Tool, faults: &mut 
         || crate::has_dot_segment(path)
     {
         faults.add(path.place, "a `path` begins with `/`, and has no spaces, `?`, `#` or `..`");
-    } else if let Some(own) = RESERVED
-        .into_iter()
-        .find(|own| path.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
-    {
+    } else if let Some(own) = RESERVED.into_iter().find(|own| {
+        path.strip_prefix(own).is_some_and(|rest| rest.is_empty() || rest.starts_with('/') || own.ends_with('.'))
+    }) {
         faults.add(path.place, format!("an enforcer serves `{own}` itself"));
     }
     if document.upstreams.get(&written.upstream).is_some_and(|upstream| upstream.http.get().is_none()) {

@@ -11,11 +11,9 @@ use http::{HeaderMap, StatusCode};
 use identity::Caller;
 use policy::{Kind, Prepared};
 
-use super::{Abilities, Answer, Asker, Era, Relay, Server, Way, exchange::parse, rejected, wire};
+use super::{Abilities, Answer, Asker, Era, MAX_ROUNDS, Relay, Server, Way, exchange::parse, wire};
 use crate::{Service, Upstreams};
 
-/// How often a modern server may ask a legacy client for input within one call.
-const MAX_ROUNDS: usize = 32;
 const TASKS: &str = "io.modelcontextprotocol/tasks";
 
 /// A client's JSON-RPC request, one level at a time.
@@ -28,7 +26,7 @@ pub struct Request<'a> {
     /// Empty for the usual one of a tool, a prompt or a resource.
     pub method: &'static str,
     pub abilities: Abilities,
-    /// What a legacy client has set.
+    /// The least level of log message that the client wants.
     pub log_level: Option<&'static str>,
 }
 
@@ -58,8 +56,11 @@ impl Dispatch for Forward<'_> {
     type Reply = Reply;
 
     async fn send(&self, target: Target<'_>) -> Result<(Reply, Status), Failure> {
-        let (credentials, service) =
-            self.upstreams.services.get(target.upstream).ok_or_else(|| rejected("the policy has no such upstream"))?;
+        let (credentials, service) = self
+            .upstreams
+            .services
+            .get(target.upstream)
+            .ok_or_else(|| Failure::rejected("the policy has no such upstream"))?;
         let prepared =
             target.vars.as_ref().and_then(|vars| Some((vars.tool, vars.tool.recipe.as_ref()?.prepare(vars).ok()?)));
         let result = match (service, prepared) {
@@ -70,7 +71,7 @@ impl Dispatch for Forward<'_> {
             (Service::Database(database), Some((tool, Prepared::Sql { pieces, values, max_rows }))) => {
                 Box::pin(database.call(tool, pieces, &values, max_rows)).await?
             }
-            _ => return Err(rejected("no request can be made of these arguments")),
+            _ => return Err(Failure::rejected("no request can be made of these arguments")),
         };
         self.own_reply(&result)
     }
@@ -136,7 +137,7 @@ impl Forward<'_> {
                 replied => return Ok(replied),
             }
         }
-        Err(unusable("it never stops asking for input"))
+        Err(Failure::unknown("it never stops asking for input"))
     }
 
     fn build(&self, target: &Target, way: Way, headers: &mut HeaderMap, input: &[(&'static str, String)]) -> Bytes {
@@ -240,14 +241,14 @@ impl Forward<'_> {
             Some(error) => (error, Status::Error),
             None => {
                 let payload = message.borrow("result").unwrap_or_default();
-                let mut result =
-                    Object::split(payload).map_err(|_| unusable("its result is not an object, or repeats a key"))?;
+                let mut result = Object::split(payload)
+                    .map_err(|_| Failure::unknown("its result is not an object, or repeats a key"))?;
                 let status = match result.string("resultType").as_deref() {
                     None | Some("complete") if result.get("isError") == Some("true") => Status::Error,
                     None | Some("complete") => Status::Ok,
                     Some("input_required") => Status::Incomplete,
                     Some(_) if self.request.is_modern => Status::Deferred,
-                    Some(_) => return Err(unusable("it answered with a task, which was not asked for")),
+                    Some(_) => return Err(Failure::unknown("it answered with a task, which was not asked for")),
                 };
                 self.adapt(&mut result);
                 message.set("result", result.text());
@@ -282,7 +283,7 @@ async fn gather(result: &[u8], asker: &Asker<'_>) -> Result<Vec<(&'static str, S
         responses.push(format!(
             "{}:{}",
             json::quote(name),
-            response.map_err(|_| rejected("it asks for input that the client does not give"))?
+            response.map_err(|_| Failure::rejected("it asks for input that the client does not give"))?
         ));
     }
     let state = result.get("requestState").map(|state| ("requestState", state.into()));
@@ -300,8 +301,4 @@ fn without_tasks(capabilities: &str) -> Option<String> {
     extensions.retain(|name| name != TASKS);
     capabilities.set("extensions", extensions.text());
     Some(capabilities.text().into_owned())
-}
-
-fn unusable(detail: &str) -> Failure {
-    Failure { reach: Reach::Unknown, detail: detail.into() }
 }

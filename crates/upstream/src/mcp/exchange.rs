@@ -5,7 +5,7 @@ use content::json::Object;
 use engine::{Failure, Reach};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, Uri, header};
 
-use super::{rejected, wire};
+use super::wire;
 use crate::{
     http::{Body, Http},
     sse::Events,
@@ -60,7 +60,7 @@ impl Channel {
                 aside(data).await;
             }
         }
-        Err(Failure { reach: Reach::Unknown, detail: "its stream ended without a response".into() })
+        Err(Failure::unknown("its stream ended without a response"))
     }
 
     /// Gives `see` each message of a stream that may never end.
@@ -99,13 +99,9 @@ impl Answer {
             (200, Some(message)) => return Ok(message),
             (400, Some(message)) if !self.is_stranger() => return Ok(message),
             (200..300, _) => {
-                return Err(Failure { reach: Reach::Unknown, detail: "its answer is not a JSON-RPC response".into() });
+                return Err(Failure::unknown("its answer is not a JSON-RPC response"));
             }
-            // From a proxy in front of it, which cannot know what the server did.
-            (502 | 504, _) => Reach::Unknown,
-            (500.., _) => Reach::Faulted,
-            (429, _) => Reach::Busy,
-            _ => Reach::Rejected,
+            _ => crate::reach(self.status),
         };
         Err(Failure { reach, detail: format!("HTTP {}", self.status) })
     }
@@ -114,7 +110,7 @@ impl Answer {
     pub(super) fn result(&self) -> Result<Object<'_>, Failure> {
         let result = self.message()?.borrow("result").and_then(|result| Object::parse(result).ok());
         result.ok_or_else(|| {
-            rejected(format!("it answered with the JSON-RPC error {}", self.error_code().unwrap_or_default()))
+            Failure::rejected(format!("it answered with the JSON-RPC error {}", self.error_code().unwrap_or_default()))
         })
     }
 

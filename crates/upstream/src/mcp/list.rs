@@ -3,7 +3,7 @@ use engine::Failure;
 use identity::Caller;
 use serde_json::value::RawValue;
 
-use super::{Abilities, Asker, Era, Server, rejected, wire};
+use super::{Abilities, Asker, Era, Server, wire};
 
 const MAX_PAGES: usize = 1000;
 /// A listing must fit in a message to the control plane.
@@ -46,19 +46,19 @@ impl Server {
             }
             let result = page.result()?;
             let listed = serde_json::from_str::<Vec<&RawValue>>(result.get(member).unwrap_or_default());
-            for item in listed.map_err(|_| rejected(format!("its answer to `{method}` has no `{member}`")))? {
+            for item in listed.map_err(|_| Failure::rejected(format!("its answer to `{method}` has no `{member}`")))? {
                 items.extend([if items.len() > 1 { "," } else { "" }, item.get()]);
             }
             match result
                 .get("nextCursor")
                 .filter(|cursor| json::string(cursor).is_some_and(|cursor| !cursor.is_empty()))
             {
-                _ if items.len() > MAX_LISTING => {
-                    return Err(rejected(format!("its list of {member} is larger than 16 MiB")));
+                _ if items.len() + cursors.iter().map(String::len).sum::<usize>() > MAX_LISTING => {
+                    return Err(Failure::rejected(format!("its list of {member} is larger than 16 MiB")));
                 }
                 None => return Ok(items + "]"),
                 Some(next) if cursors.len() == MAX_PAGES || cursors.iter().any(|seen| seen == next) => {
-                    return Err(rejected(format!(
+                    return Err(Failure::rejected(format!(
                         "its list of {member} never ends: it repeats a cursor, or has more than 1,000 pages"
                     )));
                 }

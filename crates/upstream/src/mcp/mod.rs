@@ -15,7 +15,7 @@ use std::{sync::Arc, time::Duration};
 pub use abilities::Abilities;
 use bytes::Bytes;
 pub use call::{Forward, Reply, Request};
-use engine::{Clock, Failure, Reach};
+use engine::{Clock, Failure};
 use exchange::Answer;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
@@ -25,6 +25,9 @@ use peer::Peer;
 use session::Session;
 
 use crate::{Outbound, credentials::Credentials};
+
+/// How often a server may ask for input within one call.
+const MAX_ROUNDS: usize = 32;
 
 /// How long a client has to answer a question.
 const ANSWER_WITHIN: Duration = Duration::from_millis(engine::ROUND_MS);
@@ -132,7 +135,7 @@ impl Server {
         asker: &Asker<'_>,
         build: impl Fn(Way, &mut HeaderMap) -> Bytes,
     ) -> Result<Answer, Failure> {
-        let own = self.credentials.headers(caller).map_err(rejected)?;
+        let own = self.credentials.headers(caller).map_err(Failure::rejected)?;
         let link = self.peer.link(caller, asker, &self.credentials, &own).await?;
         let answer = self.send(link.as_ref(), &own, asker, &build).await?;
         if !answer.is_stranger() {
@@ -169,7 +172,7 @@ impl Server {
         match (link, &self.peer.channel) {
             (Some(session), _) => Box::pin(session.exchange(id.as_deref(), headers, body, asker)).await,
             (None, Some(channel)) => channel.exchange(headers, body, |aside| async { asker.relay.notify(aside) }).await,
-            (None, None) => Err(rejected("it has no process")),
+            (None, None) => Err(Failure::rejected("it has no process")),
         }
     }
 }
@@ -181,8 +184,4 @@ fn with_room(credentials: &HeaderMap) -> HeaderMap {
         headers.append(name, value.clone());
     }
     headers
-}
-
-pub(crate) fn rejected(detail: impl Into<String>) -> Failure {
-    Failure { reach: Reach::Rejected, detail: detail.into() }
 }

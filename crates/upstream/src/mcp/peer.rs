@@ -21,7 +21,6 @@ use super::{
     Abilities, Asker, News,
     exchange::{Answer, Channel},
     hub::Hub,
-    rejected,
     session::{Session, Transport},
     wire,
 };
@@ -120,7 +119,8 @@ impl Peer {
                     self.known.write().refuses_legacy = failure.reach == Reach::Rejected;
                     Ok(None)
                 }
-                Err(failure) => Err(failure),
+                // A passing fault may have made it look like a legacy server.
+                Err(failure) => (self.known.write().modern.take_if(|modern| modern.is_none()), Err(failure)).1,
             }
         };
         // Whatever goes wrong here, the call itself has not been sent.
@@ -224,7 +224,7 @@ impl Peer {
         let open = async {
             let session = match (&self.channel, &written.endpoint, &self.outbound.launcher) {
                 (None, Endpoint::Command(command), Some(launcher)) => {
-                    let started = launcher.start(command, &credentials, &caller).map_err(rejected)?;
+                    let started = launcher.start(command, &credentials, &caller).map_err(Failure::rejected)?;
                     let (session, nobody) =
                         (Session::of_process(started, hub, self.outbound.max_result_bytes), Asker::nobody());
                     // Legacy first, since some legacy servers end at a method that they do not know.
@@ -242,13 +242,13 @@ impl Peer {
                 }
                 (channel, ..) => {
                     let (channel, own) = (
-                        channel.clone().ok_or_else(|| rejected("it cannot be started"))?,
-                        credentials.headers(&caller).map_err(rejected)?,
+                        channel.clone().ok_or_else(|| Failure::rejected("it cannot be started"))?,
+                        credentials.headers(&caller).map_err(Failure::rejected)?,
                     );
                     let answer = channel.exchange(HeaderMap::clone(&own), initialize.into(), |_| async {}).await?;
                     let version = answer.result()?.string("protocolVersion").and_then(|version| version.parse().ok());
-                    let version =
-                        version.ok_or_else(|| rejected("its answer to `initialize` has no `protocolVersion`"))?;
+                    let version = version
+                        .ok_or_else(|| Failure::rejected("its answer to `initialize` has no `protocolVersion`"))?;
                     let headers = [(wire::VERSION, version)]
                         .into_iter()
                         .chain(answer.session.map(|id| (wire::SESSION, id)))

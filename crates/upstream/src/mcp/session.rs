@@ -21,10 +21,10 @@ use tokio::{
 };
 
 use super::{
-    Asker, Era,
+    Asker, Era, MAX_ROUNDS,
     exchange::{Answer, Channel, parse},
     hub::Hub,
-    rejected, wire,
+    wire,
 };
 use crate::{process::Process, sse::Events};
 
@@ -131,11 +131,16 @@ impl Session {
         let is_question = |message: &Bytes| {
             parse(message).map(|message| (message.get("method").is_some(), message.get("id").is_some()))
         };
+        let is_ping = |message: &Bytes| parse(message).is_some_and(|it| it.string("method").as_deref() == Some("ping"));
+        let mut asked = 0;
         let answer = loop {
             tokio::select! {
                 biased;
                 Some(()) = questions.next() => {}
-                Some(message) = inbox.recv() => match is_question(&message) {
+                Some(message) = inbox.recv(), if questions.len() < MAX_ROUNDS => match is_question(&message) {
+                    Some((true, true)) if !is_ping(&message) && (asked += 1, asked > MAX_ROUNDS).1 => {
+                        return Err(Failure::unknown("it asks for input again and again"));
+                    }
                     Some((true, true)) => questions.push(Box::pin(self.answer(message, asker, Some(reply_headers.clone())))),
                     Some((true, false)) => asker.relay.notify(message),
                     _ => break Ok(Answer { status: StatusCode::OK, session: None, body: message }),
@@ -158,7 +163,7 @@ impl Session {
                 .await
                 .map(|response| response.into_body().discard()),
             Transport::Pipe { input, .. } => {
-                input.send(message.into()).await.map_err(|_| rejected("its process has ended"))
+                input.send(message.into()).await.map_err(|_| Failure::rejected("its process has ended"))
             }
         }
     }
@@ -272,12 +277,15 @@ async fn listen(session: Weak<Session>, opened: tokio::sync::oneshot::Sender<()>
         headers.insert(header::ACCEPT, HeaderValue::from_static("text/event-stream"));
         let response = channel.http.send(Method::GET, &channel.url, headers, Bytes::new()).await;
         drop(opened.take());
-        let Some(response) = response.ok().filter(|response| response.status() == StatusCode::OK) else { break };
         let route = |message| {
             let session = session.upgrade();
             async move { session?.route(message).map(Some).await }
         };
-        channel.follow(response, route).await;
+        match response {
+            Ok(response) if response.status() == StatusCode::OK => channel.follow(response, route).await,
+            Ok(response) if crate::reach(response.status()) == Reach::Rejected => break,
+            _ => {}
+        }
         sleep(PATIENCE).await;
     }
 }

@@ -9,7 +9,7 @@ use identity::Caller;
 use quick_cache::sync::Cache;
 use tokio::{task::JoinSet, time::timeout};
 
-use super::{Asker, Era, News, Server, exchange::parse, rejected, session::Session, wire};
+use super::{Asker, Era, News, Server, exchange::parse, session::Session, wire};
 
 const MAX_WATCHES: usize = 4096;
 const LONGEST: Duration = Duration::from_secs(24 * 3600);
@@ -52,7 +52,7 @@ impl Server {
         uri: &str,
         is_wanted: bool,
     ) -> Result<bool, Failure> {
-        let own = self.credentials.headers(caller).map_err(rejected)?;
+        let own = self.credentials.headers(caller).map_err(Failure::rejected)?;
         let filter = format!(r#"{{"resourceSubscriptions":[{}]}}"#, json::quote(uri));
         match self.peer.link(caller, asker, &self.credentials, &own).await? {
             Some(session) if session.era() == Era::Legacy => return Ok((session.listen().await, false).1),
@@ -66,7 +66,7 @@ impl Server {
         let params = format!(r#"{{"_meta":{},"notifications":{filter}}}"#, wire::own_meta());
         let (key, mut headers) = (
             [caller.tenant.clone(), caller.user.clone(), filter],
-            HeaderMap::clone(&*self.credentials.headers(caller).map_err(rejected)?),
+            HeaderMap::clone(&*self.credentials.headers(caller).map_err(Failure::rejected)?),
         );
         if self.watches.0.get(&key).is_some_and(|watch| !watch.1.is_finished()) {
             return Ok(());

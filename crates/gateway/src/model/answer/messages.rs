@@ -10,7 +10,7 @@ use crate::model::asked::Asked;
 
 impl Answer<'_> {
     pub(super) async fn messages_whole(&mut self, answer: &mut Object<'_>) -> Result<(), Failure> {
-        self.judge_list(answer, "content", |_, sentence| Some(text(sentence))).await?;
+        self.judge_list(answer, "content", |_, sentence| Some(content::text_block(sentence))).await?;
         self.end_turn(answer);
         Ok(())
     }
@@ -84,7 +84,9 @@ impl Answer<'_> {
                     )
                         .1
                 }
-                Verdict::Replace(sentence) => (text("").into(), Some(delta("text_delta", "text", sentence))),
+                Verdict::Replace(sentence) => {
+                    (content::text_block("").into(), Some(delta("text_delta", "text", sentence)))
+                }
             };
             object.set("content_block", start);
             self.pass(event, &object);
@@ -99,8 +101,4 @@ impl Answer<'_> {
             holder.set("stop_reason", r#""end_turn""#);
         }
     }
-}
-
-fn text(text: &str) -> String {
-    format!(r#"{{"type":"text","text":{}}}"#, json::quote(text))
 }

@@ -22,6 +22,8 @@ use super::asked::Asked;
 use crate::{Gateway, Live, fault::Fault, pipe::Pipe};
 
 const MAX_REASON: usize = 2048;
+/// More keys than any provider's usage has.
+const MAX_COUNTS: usize = 32;
 /// A model that is cut off may have been reasoning unseen. Few do that faster than this.
 const TOKENS_A_SECOND: f64 = 200.0;
 
@@ -53,6 +55,8 @@ pub(super) struct Answer<'a> {
     error: Option<String>,
     id: String,
     verdicts: Vec<(Asked, Verdict)>,
+    /// About the size of those.
+    judged_bytes: usize,
 }
 
 #[derive(Clone, PartialEq)]
@@ -106,6 +110,7 @@ impl<'a> Answer<'a> {
             error,
             id,
             verdicts,
+            judged_bytes: 0,
         }
     }
 
@@ -121,8 +126,10 @@ impl<'a> Answer<'a> {
             while let Some(event) = events.take_whole() {
                 self.event(event).await?;
             }
-            if events.unfinished() + self.held_bytes > max {
-                return Err(unreadable("an event or a tool call is larger than --max-result-size"));
+            if events.unfinished() + self.held_bytes + self.judged_bytes > max {
+                return Err(Failure::unknown(
+                    "an event, or its tool calls together, are larger than --max-result-size",
+                ));
             }
             self.flush().await?;
         }
@@ -130,12 +137,12 @@ impl<'a> Answer<'a> {
         match self.error.take() {
             Some(detail) => Err(Failure { reach: Reach::Faulted, detail }),
             None if self.has_ended || self.has_finished && self.open.is_empty() => Ok(()),
-            None => Err(unreadable("its stream ended early")),
+            None => Err(Failure::unknown("its stream ended early")),
         }
     }
 
     pub(super) async fn whole(&mut self, body: Bytes) -> Result<Bytes, Failure> {
-        let text = str::from_utf8(&body).map_err(|_| unreadable("its answer is not UTF-8"))?;
+        let text = str::from_utf8(&body).map_err(|_| Failure::unknown("its answer is not UTF-8"))?;
         let mut answer = parse(text)?;
         self.is_counted = self.count(&answer);
         self.has_finished = true;
@@ -198,7 +205,7 @@ impl<'a> Answer<'a> {
 
     async fn event(&mut self, event: Event) -> Result<(), Failure> {
         let data = event.data.clone();
-        let text = str::from_utf8(data.trim_ascii()).map_err(|_| unreadable("an event is not UTF-8"))?;
+        let text = str::from_utf8(data.trim_ascii()).map_err(|_| Failure::unknown("an event is not UTF-8"))?;
         if !text.starts_with('{') {
             if text == "[DONE]" && self.api == Api::Chat {
                 self.chat_release().await?;
@@ -224,6 +231,9 @@ impl<'a> Answer<'a> {
     /// Takes any `usage` of `holder`, over what was reported before. Returns whether there is a count.
     fn count(&mut self, holder: &Object) -> bool {
         let Some(Ok(usage)) = holder.get("usage").map(serde_json::from_str::<Map<String, Value>>) else { return false };
+        if self.reported.len() > MAX_COUNTS {
+            self.reported.clear();
+        }
         self.reported.extend(usage.into_iter().filter(|(_, value)| !value.is_null()));
         self.api.usage(&self.reported).is_some()
     }
@@ -306,6 +316,7 @@ impl<'a> Answer<'a> {
             )),
             Some(Err(refusal)) => Verdict::Replace(refusal.message),
         };
+        self.judged_bytes += asked.id.len() + asked.name.len() + asked.arguments.len() + 1024;
         self.verdicts.push((asked, verdict.clone()));
         Ok(verdict)
     }
@@ -361,7 +372,8 @@ impl<'a> Answer<'a> {
 }
 
 fn parse(json: &str) -> Result<Object<'_>, Failure> {
-    Object::parse(json).map_err(|error| unreadable(&format!("its answer cannot be read: {:.200}", error.to_string())))
+    Object::parse(json)
+        .map_err(|error| Failure::unknown(format!("its answer cannot be read: {:.200}", error.to_string())))
 }
 
 /// A member that is an object. Any other counts as an empty one.
@@ -374,14 +386,10 @@ fn fragment<'a>(holder: &Object<'a>, key: &str) -> Result<std::borrow::Cow<'a, s
     match holder.borrow(key) {
         None | Some("null") => Ok("".into()),
         Some(json) if !json.starts_with('"') => Ok(json.into()),
-        Some(json) => json::string(json).ok_or_else(|| unreadable("a piece of a tool call is not text")),
+        Some(json) => json::string(json).ok_or_else(|| Failure::unknown("a piece of a tool call is not text")),
     }
 }
 
 fn data(event: &Event) -> Result<Object<'_>, Failure> {
     parse(str::from_utf8(&event.data).unwrap_or_default())
-}
-
-fn unreadable(detail: &str) -> Failure {
-    Failure { reach: Reach::Unknown, detail: detail.into() }
 }

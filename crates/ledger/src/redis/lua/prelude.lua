@@ -8,7 +8,7 @@
 -- Returns  MessagePack: {now in microseconds, the mark, {verdict...}}
 --
 -- Redis does not roll a failed script back, so strings are read once, changed in memory and written
--- at the end. Every write sets an expiry.
+-- at the end; words, sets and hashes are written at once. Every write sets an expiry.
 
 local request = cmsgpack.unpack(ARGV[1])
 local now, deadline, STEP_MEMORY, KEEP, MAX_TOOLS, MAX_FACTS, LEASE, WAITER, WORD_BYTES, MARK = unpack(request[1], 1, 10)

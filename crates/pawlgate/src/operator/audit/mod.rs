@@ -219,12 +219,12 @@ fn row(event: &Audited) -> Value {
     let ([tenant, user, _, conversation], time) = (event.whose().map(some), some_time(event.at_us()));
     match (&event.decision, &event.entry) {
         (Some(it), _) => json!({
-            "time": time, "id": console::account::id(&it.call_id), "tenant": tenant, "user": user, "conversation": conversation, "tool": it.tool,
+            "time": time, "id": api::id(&it.call_id), "tenant": tenant, "user": user, "conversation": conversation, "tool": it.tool,
             "verdict": if it.code.is_empty() { "allow" } else if it.observed { "would refuse" } else { "refuse" },
             "code": some(&it.code).or(event.outcome.as_ref().and_then(|outcome| some(&outcome.code))), "rule": it.rule, "outcome": event.outcome.as_ref().map(|outcome| &outcome.status),
         }),
         (_, Some(it)) => json!({
-            "time": time, "id": console::account::id(&it.id), "user": it.address, "verdict": "refuse", "code": it.kind, "rule": it.text,
+            "time": time, "id": api::id(&it.id), "user": it.address, "verdict": "refuse", "code": it.kind, "rule": it.text,
             "outcome": (it.repeats > 0).then(|| format!("and {} more", it.repeats)),
         }),
         _ => Value::Null,

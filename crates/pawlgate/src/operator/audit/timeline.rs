@@ -54,8 +54,7 @@ pub(super) async fn show(args: Args, client: &mut Client, output: Output) -> Res
         collect(client, ExportAuditRequest { conversation: args.id.clone(), ..any.clone() }).await?
     };
     let wanted = args.id.parse::<uuid::Uuid>().ok().filter(|_| events.is_empty());
-    let is_wanted =
-        |it: &Decision| wanted.is_some_and(|id| id == account::id(&it.call_id) || it.approval_id == args.id);
+    let is_wanted = |it: &Decision| wanted.is_some_and(|id| id == api::id(&it.call_id) || it.approval_id == args.id);
     if wanted.is_some() {
         events = collect(client, ExportAuditRequest { trace: args.id.clone(), ..any.clone() }).await?;
         if let Some(call) = events.iter().find(|event| event.decision.as_ref().is_some_and(is_wanted)) {

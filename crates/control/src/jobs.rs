@@ -1,4 +1,4 @@
-//! Why any node can take any request: an [`Errand`] goes to the leader, and a [`Job`] to every node.
+//! What must reach all enforcers goes to every control node, as a [`Job`].
 
 use std::time::Duration;
 
@@ -6,26 +6,19 @@ use api::{Conversation, Flush, Halt, Laggard, Member, Node, Reach, StoppedFilter
 use foldhash::HashMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::{
     Control,
     audit::Anchors,
-    breakers::Reported,
-    now_ms,
-    peers::{Address, Ask, decode, encode},
+    errands::RETRY,
+    peers::{Address, Ask},
     raft::Committed,
-    state::{Change, Proposal},
+    state::Change,
 };
 
-/// Long enough for an election.
-const LEADER_PATIENCE: Duration = Duration::from_secs(3);
-/// One try at a leader that may have frozen must leave time for its successor.
-const ONE_TRY: Duration = Duration::from_millis(800);
-const MEMBERSHIP_TIMEOUT: Duration = Duration::from_secs(30);
-const RETRY: Duration = Duration::from_millis(20);
 /// How long a change waits for enforcers.
 const GUARDS_WAIT: Duration = Duration::from_secs(1);
 const FLUSH_WAIT: Duration = Duration::from_secs(2);
@@ -36,15 +29,6 @@ const MOVE_TIME: Duration = Duration::from_millis(3500);
 const MISSED_FOR: Duration = Duration::from_secs(30);
 /// Added to a job's own wait, for the way there and back.
 const TRAVEL: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Errand {
-    Commit(Box<Proposal>),
-    /// From the node with this id. The answer, the leader's index, tells it that it is in touch with a quorum.
-    Report(u64, Vec<Reported>),
-    AddMember(String),
-    RemoveMember(u64),
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Job {
@@ -110,57 +94,6 @@ impl Control {
         Ok((lifted, self.reach(Job::AwaitGuards { policy: policy.into(), index }, policy).await))
     }
 
-    pub(crate) async fn commit(&self, change: Change) -> Result<Committed, Status> {
-        self.at_leader(Errand::Commit(Box::new(Proposal { at_ms: now_ms(), change }))).await
-    }
-
-    /// Tries for as long as an election may take. Every errand is safe to repeat.
-    pub(crate) async fn at_leader<R: DeserializeOwned>(&self, errand: Errand) -> Result<R, Status> {
-        let deadline = Instant::now() + LEADER_PATIENCE;
-        loop {
-            match self.try_at_leader(errand.clone()).await {
-                Err(status) if status.code() == Code::Unavailable && Instant::now() < deadline => sleep(RETRY).await,
-                Err(status) if status.code() == Code::Unavailable => {
-                    return Err(Status::unavailable(
-                        "this control node cannot reach a quorum of its cluster; see `pawlgate cluster status`",
-                    ));
-                }
-                result => return result,
-            }
-        }
-    }
-
-    pub(crate) async fn try_at_leader<R: DeserializeOwned>(&self, errand: Errand) -> Result<R, Status> {
-        let leader = self.group.leader().ok_or_else(|| Status::unavailable("there is no leader"))?;
-        let patience =
-            if matches!(errand, Errand::Commit(_) | Errand::Report(..)) { ONE_TRY } else { MEMBERSHIP_TIMEOUT };
-        if leader.id != self.group.own.id {
-            return self.group.peers.ask(&leader, &Ask::Leader(errand), patience).await;
-        }
-        decode(
-            &timeout(patience, self.run_errand(errand))
-                .await
-                .map_err(|_| Status::unavailable("no quorum answered"))??,
-        )
-    }
-
-    pub(crate) async fn run_errand(&self, errand: Errand) -> Result<Vec<u8>, Status> {
-        match errand {
-            _ if !self.group.leads() => Err(Status::unavailable("it does not lead a quorum")),
-            Errand::Commit(proposal) => encode(&self.group.commit(*proposal).await?),
-            Errand::Report(from, _) if self.group.members().iter().all(|member| member.id != from) => {
-                Err(Status::unavailable("this node is not a member"))
-            }
-            Errand::Report(_, reports) => {
-                let state = self.group.current();
-                self.breakers.take(&state, reports);
-                encode(&state.index)
-            }
-            Errand::AddMember(url) => self.group.add_member(&url).await.and(encode(&())),
-            Errand::RemoveMember(id) => self.group.remove_member(id).await.and(encode(&())),
-        }
-    }
-
     /// Runs a job that waits for the enforcers of `policy`, or of all if that is empty, and accounts
     /// for those that were last known to be with a control node which does not answer.
     pub(crate) async fn reach(&self, job: Job, policy: &str) -> Reach {
@@ -190,6 +123,12 @@ impl Control {
             }
             sleep(RETRY).await;
         }
+    }
+
+    /// Those of the other control nodes, as these have just said, without asking them again.
+    pub(crate) fn enforcers_elsewhere(&self) -> Vec<Node> {
+        let rosters = self.rosters.lock();
+        rosters.values().filter(|(at, _)| at.elapsed() < 4 * TRAVEL).flat_map(|(_, nodes)| nodes.clone()).collect()
     }
 
     /// Keeps the rosters fresh. Returns if this node turns out to have been removed: with a state that

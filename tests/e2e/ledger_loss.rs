@@ -135,12 +135,18 @@ async fn a_cluster_fails_over_under_load_and_one_tenants_keys_lie_on_every_node(
 #[tokio::test(flavor = "multi_thread")]
 async fn in_a_planned_fail_over_an_enforcer_leaves_the_old_primary_while_that_still_takes_writes() {
     let (upstream, sentinel) = (Upstream::start(&["look", "pay"]).await, Sentinel::start().unwrap());
+    // A replica that will not follow the new primary keeps the fail-over from ending.
+    let port = sentinel.primary.port.to_string();
+    let laggard = Redis::start(&["--replicaof", "127.0.0.1", &port, "--replica-priority", "0"]).unwrap();
+    laggard.query::<()>("ACL SETUSER default -replicaof -slaveof").unwrap();
+    sentinel.sentinel.query::<()>("SENTINEL SET main failover-timeout 300000").unwrap();
+    sentinel.wait_for_replicas(2).unwrap();
     let cluster = two_on(&sentinel.url, &upstream.policy(TOOLS));
     let agent = agents(&cluster, "ann").remove(0);
     assert_eq!(settled(&agent, "pay", 1).await, "ok");
     // So that the sentinel can neither demote it nor drop its clients.
     sentinel.primary.query::<()>("ACL SETUSER default -replicaof -slaveof -client").unwrap();
-    sentinel.sentinel.query::<()>("SENTINEL FAILOVER main").unwrap();
+    eventually("it begins", async || sentinel.sentinel.query::<()>("SENTINEL FAILOVER main").is_ok()).await;
     let keys = |redis: &Redis| redis.query::<u64>("DBSIZE").unwrap();
     let order = AtomicU32::new(2);
     eventually("it writes to the new primary", async || {

@@ -1,4 +1,4 @@
-use std::process::Command;
+use std::{collections::HashMap, process::Command};
 
 use anyhow::{Context, Result};
 use redis::{Connection, FromRedisValue};
@@ -127,13 +127,18 @@ impl Sentinel {
         let sentinel = Redis::start(&["--sentinel"])?;
         sentinel.query::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", primary.port))?;
         sentinel.query::<()>("SENTINEL SET main down-after-milliseconds 3000 failover-timeout 5000")?;
-        wait_for("the sentinel", || {
-            Ok(format!("{:?}", sentinel.query::<redis::Value>("SENTINEL REPLICAS main")?)
-                .contains("\"ok\"")
-                .then_some(()))
-        })?;
         // The first is dead, as any may be.
         let url = format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port);
-        Ok(Self { url, primary, replica, sentinel })
+        let all = Self { url, primary, replica, sentinel };
+        all.wait_for_replicas(1).map(|()| all)
+    }
+
+    /// Until the sentinel has heard from `count` of them.
+    pub fn wait_for_replicas(&self, count: usize) -> Result<()> {
+        wait_for("the sentinel", || {
+            let replicas: Vec<HashMap<String, String>> = self.sentinel.query("SENTINEL REPLICAS main")?;
+            let linked = replicas.iter().filter(|it| it.get("master-link-status").is_some_and(|status| status == "ok"));
+            Ok((linked.count() == count).then_some(()))
+        })
     }
 }

@@ -2,13 +2,14 @@
 
 use parking_lot::Mutex;
 use redis::{
-    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, RedisConnectionInfo, RedisResult, TlsCertificates,
-    TlsMode,
-    io::tcp::TcpSettings,
-    sentinel::{SentinelClientBuilder, SentinelServerType},
+    Client, ConnectionAddr, ConnectionInfo, ErrorKind::InvalidClientConfig, IntoConnectionInfo, RedisConnectionInfo,
+    RedisError, RedisResult, TlsCertificates, aio::MultiplexedConnection, io::tcp::TcpSettings,
 };
 
 use crate::Error;
+
+/// A host and a port.
+pub(super) type Node = (String, u16);
 
 pub(super) struct Address {
     /// Redis, or each of its sentinels, with Redis's credentials.
@@ -17,7 +18,8 @@ pub(super) struct Address {
     learnt: Mutex<Vec<ConnectionInfo>>,
     /// The primary's name, and the sentinels' own password.
     watched: Option<(String, Option<String>)>,
-    is_encrypted: bool,
+    /// The primary that a sentinel named for the last connection.
+    pub(super) named: Mutex<Option<Node>>,
     pub(super) tls: Option<TlsCertificates>,
 }
 
@@ -49,8 +51,7 @@ impl Address {
         let read = |url: String| {
             url.into_connection_info().map(|info| info.set_tcp_settings(tcp())).map_err(|error| bad(error.to_string()))
         };
-        let is_encrypted = url.starts_with("rediss");
-        let tls = (is_encrypted && !roots.is_empty()).then(|| TlsCertificates {
+        let tls = (url.starts_with("rediss") && !roots.is_empty()).then(|| TlsCertificates {
             client_tls: None,
             root_cert: Some([system_roots().as_bytes(), roots].concat()),
         });
@@ -58,22 +59,24 @@ impl Address {
             servers: urls.into_iter().map(read).collect::<Result<_, _>>()?,
             learnt: Mutex::default(),
             watched,
-            is_encrypted,
+            named: Mutex::default(),
             tls,
         })
     }
 
     /// Each is `host:port`.
     pub(super) fn learn<'a>(&self, nodes: impl Iterator<Item = &'a str>) {
-        let like_the_first = |node: &str| {
-            let (first, (name, number)) = (self.servers.first()?, node.rsplit_once(':')?);
-            let mut address = first.addr().clone();
-            if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
-                (*host, *port) = (name.into(), number.parse().ok()?);
-            }
-            Some(first.clone().set_addr(address))
-        };
-        *self.learnt.lock() = nodes.filter_map(like_the_first).collect();
+        let read = |node: &str| node.rsplit_once(':').and_then(|(host, port)| Some((host.into(), port.parse().ok()?)));
+        *self.learnt.lock() = nodes.filter_map(read).filter_map(|node| self.like_the_first(node)).collect();
+    }
+
+    fn like_the_first(&self, node: Node) -> Option<ConnectionInfo> {
+        let first = self.servers.first()?;
+        let mut address = first.addr().clone();
+        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } = &mut address {
+            (*host, *port) = node;
+        }
+        Some(first.clone().set_addr(address))
     }
 
     /// Each sentinel, if there are any, and the name of the primary that they watch.
@@ -91,23 +94,40 @@ impl Address {
 
     /// Of the present primary, or of any node of a cluster.
     pub(super) async fn client(&self) -> RedisResult<Client> {
-        // So that one silent server does not hold up every try.
-        let mut servers = [self.servers.as_slice(), &self.learnt.lock()].concat();
-        fastrand::shuffle(&mut servers);
-        let first = servers.first().cloned().ok_or((redis::ErrorKind::InvalidClientConfig, "no server is named"))?;
-        let Some((name, own_password)) = &self.watched else { return self.open(first) };
-        let (addresses, login) = (servers.iter().map(|server| server.addr().clone()), first.redis_settings());
-        let builder = SentinelClientBuilder::new(addresses, name, SentinelServerType::Master)?
-            .set_client_to_redis_tcp_settings(tcp());
-        let builder = login.username().into_iter().fold(builder, SentinelClientBuilder::set_client_to_redis_username);
-        let builder = login.password().into_iter().fold(builder, SentinelClientBuilder::set_client_to_redis_password);
-        let builder = own_password.iter().fold(builder, SentinelClientBuilder::set_client_to_sentinel_password);
-        let builder = if self.is_encrypted { builder.set_client_to_redis_tls_mode(TlsMode::Secure) } else { builder };
-        let trust = |builder: SentinelClientBuilder, tls: &TlsCertificates| {
-            builder.set_client_to_redis_certificates(tls.clone()).set_client_to_sentinel_certificates(tls.clone())
+        let server = if self.watched.is_some() {
+            let primary = self.ask_sentinels().await?;
+            *self.named.lock() = Some(primary.clone());
+            self.like_the_first(primary)
+        } else {
+            // So that one silent server does not hold up every try.
+            fastrand::choice([self.servers.as_slice(), &self.learnt.lock()].concat())
         };
-        self.tls.iter().fold(builder, trust).build()?.async_get_client().await
+        self.open(server.ok_or_else(no_server)?)
     }
+
+    async fn ask_sentinels(&self) -> RedisResult<Node> {
+        let mut sentinels = Vec::from_iter(self.sentinels());
+        fastrand::shuffle(&mut sentinels);
+        let mut primary = Err(no_server());
+        for (sentinel, name) in sentinels {
+            primary = async { ask(&mut sentinel.get_multiplexed_async_connection().await?, name).await }.await;
+            if primary.is_ok() {
+                break;
+            }
+        }
+        primary
+    }
+}
+
+/// The crate's own sentinel client asks `SENTINEL MASTERS`, which names the old primary until every replica follows the new one.
+pub(super) async fn ask(sentinel: &mut MultiplexedConnection, name: &str) -> RedisResult<Node> {
+    let primary: Option<Node> =
+        redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).query_async(sentinel).await?;
+    primary.ok_or_else(|| (InvalidClientConfig, "the sentinel watches no primary of this name", name.to_owned()).into())
+}
+
+fn no_server() -> RedisError {
+    (InvalidClientConfig, "no server is named").into()
 }
 
 fn tcp() -> TcpSettings {

@@ -153,6 +153,9 @@ impl Link {
         let info: InfoDict = redis::cmd("INFO").query_async(&mut single).await.map_err(failed)?;
         check_fitness(&info)?;
         if !*self.is_cluster.get_or_init(|| info.get::<u8>("cluster_enabled") == Some(1)) {
+            if info.get::<String>("role").is_some_and(|role| role != "master") {
+                return Err(Error::Unavailable("Redis is a replica, not the primary".into()));
+            }
             self.meet([&info]);
             return Ok(Connection::Single(single));
         }

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use redis::{Client, RedisResult};
 use tokio::time::sleep;
 
-use super::connection::Link;
+use super::{
+    address::{Node, ask},
+    connection::Link,
+};
 
 const ASK_EVERY: Duration = Duration::from_millis(100);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
@@ -23,12 +26,12 @@ pub(super) async fn watch(link: Arc<Link>) {
     futures_util::future::join_all(Vec::from_iter(link.address.sentinels().map(watch_one))).await;
 }
 
-async fn follow(link: &Link, sentinel: &Client, name: &str, named: &mut Option<Vec<String>>) -> RedisResult<()> {
+async fn follow(link: &Link, sentinel: &Client, name: &str, named: &mut Option<Node>) -> RedisResult<()> {
     let mut connection = sentinel.get_multiplexed_async_connection().await?;
     loop {
-        let primary: Vec<String> =
-            redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).query_async(&mut connection).await?;
-        if named.replace(primary.clone()).is_some_and(|before| before != primary) {
+        let primary = ask(&mut connection, name).await?;
+        let before = named.replace(primary.clone()).or_else(|| link.address.named.lock().clone());
+        if before.is_some_and(|before| before != primary) {
             link.loss.hear_of_fail_over();
             link.disconnect().await;
         }

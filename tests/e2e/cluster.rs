@@ -251,3 +251,27 @@ async fn no_token_is_accepted_in_anothers_place() {
     let finished = agent.grpc().finish(api::FinishRequest { permit: admin, ..Default::default() }).await;
     assert_eq!(finished.unwrap_err().code(), tonic::Code::Unauthenticated);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_with_redis_does_not_join_one_without_at_another_control_node() {
+    let cluster = cluster_with(pawlgate(), 3, "tools: {a: {effect: read}}\nrules: []", 0);
+    let join = cluster.pawlgate.run(&["nodes", "token"]).unwrap();
+    let spawn = |control: usize, flags: &[&str]| {
+        cluster
+            .pawlgate
+            .spawn(&[&["enforcer", "--join-token", &join, "--control", &cluster.controls[control].url], flags].concat())
+            .unwrap()
+    };
+    let mut alone = spawn(0, &[]);
+    alone.wait_ready().unwrap();
+    // A control node learns of the others' enforcers twice a second, so one can slip in before.
+    eventually("one is turned away", async || {
+        let mut shared = spawn(1, &["--redis", &cluster.redis.url]);
+        shared
+            .process
+            .wait_until(|it| ["give both --redis", "enforcing version"].iter().any(|line| it.log().contains(line)))
+            .unwrap();
+        shared.process.log().contains("give both --redis")
+    })
+    .await;
+}

@@ -156,3 +156,15 @@ async fn an_upstream_gets_the_policys_credentials_and_a_statement_and_never_the_
     assert_eq!(Agent::new(&solo.node, statements[0]).call("a", json!({})).await.status, 401);
     assert!(!solo.pawlgate.run(&["policy", "show"]).unwrap().contains("shop-key"));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn run_finds_a_secret_that_is_put_in_its_folder_later() {
+    let upstream = Upstream::start(&["a"]).await;
+    let solo = Solo::start(&upstream.open_policy(""));
+    solo.pawlgate.write(".pawlgate/secrets/key", "came-later");
+    solo.pawlgate
+        .apply(&upstream.open_policy("").replace("/mcp\n", "/mcp\n    headers: {x-key: '${secret:key}'}\n"))
+        .unwrap();
+    assert_eq!(solo.agent("ann", "").code("a", json!({})).await, "ok");
+    assert_eq!(upstream.calls()[0].headers["x-key"], "came-later");
+}

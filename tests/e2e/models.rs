@@ -339,3 +339,20 @@ async fn a_stored_response_lends_the_next_request_its_size_and_its_calls() {
             > 9000
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_that_repeats_itself_costs_no_more_memory_than_its_size() {
+    let provider = Provider::start().await;
+    let solo = Solo::start(&provider.policy("", "tools: {a: {effect: read}}\nrules: [allow: {}]"));
+    let call = json!({"id": "c", "type": "function", "function": {"name": "a", "arguments": json!({"n": "x".repeat(4 << 20)}).to_string()}});
+    let results = vec![json!({"role": "tool", "tool_call_id": "c", "content": ""}); 256];
+    let mut request = Provider::request(CHAT, false, 10, json!({}));
+    request["messages"] = [vec![json!({"role": "assistant", "tool_calls": [call]})], results].concat().into();
+    (request["tools"], request["tool_choice"]) = (vec![json!({"name": "z"}); 50_000].into(), vec!["b"; 50_000].into());
+    solo.agent("ann", "").ask(CHAT, request).await;
+    assert_eq!(provider.received().len(), 1);
+    if let Ok(status) = std::fs::read_to_string(format!("/proc/{}/status", solo.node.process.id())) {
+        let peak_kb: u64 = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap();
+        assert!(peak_kb < 600 << 10, "{peak_kb} KB");
+    }
+}

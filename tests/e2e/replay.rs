@@ -222,3 +222,18 @@ async fn one_fixture_meets_the_same_decisions_at_both_doors_and_in_every_format(
         assert_contains(&solo.pawlgate.error(&["replay", "policy.yaml", "calls"]), wanted);
     }
 }
+
+#[test]
+fn a_result_that_a_transcript_calls_an_error_is_no_success() {
+    let pawlgate = pawlgate();
+    pawlgate.write(
+        "p.yaml",
+        "tools: {a: {effect: read, returns: trusted}, b: {effect: read, requires: [a]}}\nrules: [allow: {}]",
+    );
+    for (is_error, verdict) in [(false, "allow"), (true, "refuse")] {
+        let call = |name| json!({"role": "assistant", "content": [{"type": "tool_use", "id": name, "name": name, "input": {}}]});
+        let result = json!({"type": "tool_result", "tool_use_id": "a", "content": "so", "is_error": is_error});
+        pawlgate.write("calls", &json!([call("a"), {"role": "user", "content": [result]}, call("b")]).to_string());
+        assert_eq!(pawlgate.lines(&["replay", "p.yaml", "calls", "--json"])[0]["decisions"][1]["verdict"], verdict);
+    }
+}

@@ -147,11 +147,12 @@ async fn in_a_planned_fail_over_an_enforcer_leaves_the_old_primary_while_that_st
     // So that the sentinel can neither demote it nor drop its clients.
     sentinel.primary.query::<()>("ACL SETUSER default -replicaof -slaveof -client").unwrap();
     eventually("it begins", async || sentinel.sentinel.query::<()>("SENTINEL FAILOVER main").is_ok()).await;
-    let keys = |redis: &Redis| redis.query::<u64>("DBSIZE").unwrap();
+    // The sentinel drops the clients of the one that it promotes.
+    let keys = |redis: &Redis| redis.query::<u64>("DBSIZE").ok();
     let order = AtomicU32::new(2);
     eventually("it writes to the new primary", async || {
         settled(&agent, "look", order.fetch_add(1, Ordering::SeqCst)).await;
-        keys(&sentinel.replica) > keys(&sentinel.primary) + 10
+        keys(&sentinel.replica).zip(keys(&sentinel.primary)).is_some_and(|(new, old)| new > old + 10)
     })
     .await;
     assert_contains(&sentinel.primary.query::<String>("INFO replication").unwrap(), "role:master");

@@ -3,6 +3,7 @@
 mod audited;
 mod bearer;
 mod clock;
+mod fields;
 
 #[expect(clippy::all, clippy::allow_attributes_without_reason, reason = "generated code")]
 mod generated {
@@ -15,6 +16,7 @@ mod words;
 
 pub use bearer::{Bearer, bearer_token};
 pub use clock::{now_ms, now_us};
+pub use fields::{Standing, form};
 pub use generated::*;
 pub use openapi::{json_path, openapi};
 

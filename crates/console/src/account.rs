@@ -3,7 +3,6 @@
 use api::{Audited, Decision, Outcome};
 use content::json::Object;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 /// Of a model request.
 #[derive(Default, Serialize, Deserialize)]
@@ -73,12 +72,10 @@ pub fn headline(event: &Audited) -> (&str, String) {
 
 /// What is known of a call besides its arguments, reason, verdict and alerts, with labels.
 pub fn facts<'a>(it: &Decision, event: &'a Audited) -> Vec<(&'a str, String)> {
-    let identity: Value = serde_json::from_str(&it.identity).unwrap_or_default();
-    let chain = identity.get("delegation").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
     let mut facts = vec![
         ("method", it.method.clone()),
         ("continues", if it.continues { "an earlier call, with the input that it asked for" } else { "" }.into()),
-        ("delegated to", Vec::from_iter(chain.rev()).join(", then ")),
+        ("delegated to", Vec::from_iter(it.standing().delegation.into_iter().rev()).join(", then ")),
         ("sent as", arguments_sent(it).unwrap_or_default()),
         ("tokens", Tokens::of(it, event.outcome.as_ref()).map(|tokens| tokens.describe()).unwrap_or_default()),
     ];

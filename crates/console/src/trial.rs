@@ -1,6 +1,6 @@
 //! What would happen to this call.
 
-use api::{CheckCallRequest, CheckResponse, Decision, ImaginedCall};
+use api::{CheckCallRequest, CheckResponse, Decision, ImaginedCall, Standing};
 use axum::extract::Query;
 use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
@@ -29,15 +29,10 @@ pub(crate) struct Form {
 }
 
 pub(crate) fn address(it: &Decision) -> String {
-    #[derive(Default, Deserialize)]
-    #[serde(default)]
-    struct Identity {
-        roles: Vec<String>,
-        scopes: Vec<String>,
-        claims: serde_json::Map<String, serde_json::Value>,
-    }
-    let Identity { roles, scopes, claims } = serde_json::from_str(&it.identity).unwrap_or_default();
-    let (roles, scopes, claims) = (roles.join(", "), scopes.join(", "), serde_json::Value::from(claims).to_string());
+    let Standing { roles, scopes, claims, .. } = it.standing();
+    let claims =
+        claims.as_deref().map(|claims| claims.get()).filter(|claims| claims.starts_with('{')).unwrap_or("{}").into();
+    let (roles, scopes) = (roles.join(", "), scopes.join(", "));
     let [policy, tool, arguments, tenant, user, agent, conversation] =
         [&it.policy, &it.tool, &it.arguments, &it.tenant, &it.user, &it.agent, &it.conversation].map(String::clone);
     link("/policies/try", Form { policy, tool, arguments, tenant, user, agent, conversation, roles, scopes, claims })

@@ -20,6 +20,7 @@ pub use clean::{Boundary, Cleaner, Findings, Form, own_mask_in, summary, text_bl
 pub use mask::{MASK, Masker, find_secrets, is_secret_name};
 pub use redact::{Detector, Redactor};
 pub use screen::{Screen, Strict};
+pub use simdutf8::basic::from_utf8 as utf8;
 
 /// As many whole characters from the start of `text` as fit in `bytes`.
 pub fn head(text: &str, bytes: usize) -> &str {
@@ -28,7 +29,7 @@ pub fn head(text: &str, bytes: usize) -> &str {
 
 /// As [`String::from_utf8_lossy`], which takes ten times as long over valid text.
 pub fn lossy(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into)
+    utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Into::into)
 }
 
 /// The part of `text` in `range`, as far as it has one, widened to whole characters.

@@ -10,7 +10,9 @@ use serde_json::Value;
 use crate::{
     head,
     json::{self, Object},
-    secrets, splice,
+    secrets,
+    sketch::Sketch,
+    splice,
 };
 
 pub const MASK: &str = "[masked]";
@@ -96,7 +98,7 @@ pub fn find_secrets(value: &Value, is_named: bool, found: &mut Vec<String>) {
 
 /// The object or list that a text holds, as the results of most tools do.
 fn nested(text: &str) -> Option<Value> {
-    json::parse(Some(text).filter(|text| text.trim_start().starts_with(['{', '[']))?, 64).ok()
+    json::parse(Some(text).filter(|text| json::may_be_structure(text))?, 64).ok()
 }
 
 fn hides(object: &Value, key: &str) -> bool {
@@ -163,6 +165,20 @@ impl Masker {
         } else {
             json.into()
         }
+    }
+
+    /// Whether a text is prose that it would not change.
+    pub(crate) fn leaves(&self, sketch: &Sketch) -> bool {
+        !json::may_be_structure(sketch.text)
+            && self.known(sketch.text).next().is_none()
+            && secrets::find_in(sketch).is_empty()
+    }
+
+    /// Whether it would not change `json`, given that it [leaves](Self::leaves) the strings at `places`, which are in order.
+    pub(crate) fn leaves_the_rest(&self, json: &str, places: &[usize]) -> bool {
+        let mut places = places.iter().peekable();
+        let rest = json::walk(json, |scalar| places.next_if_eq(&&scalar.place()).map(|_| "null".into()));
+        rest.and_then(|rest| nested(&rest)).is_some_and(|rest| !self.has_secret(&rest))
     }
 
     fn text_has_secret(&self, text: &str) -> bool {

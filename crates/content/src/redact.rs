@@ -103,9 +103,9 @@ impl Detector {
         let (text, mut regions) = (sketch.text, Vec::new());
         let Some(pattern) = self.pattern() else {
             let found = secrets::find_in(sketch)
-                .into_iter()
+                .iter()
                 .filter(|span| !is_cursor(part(text, span.start.saturating_sub(32)..span.start)));
-            return spans.extend(found.map(|span| (span, self.name())));
+            return spans.extend(found.map(|span| (span.clone(), self.name())));
         };
         let digits = |run: &Range<usize>| part(text, run.clone()).bytes().filter(u8::is_ascii_digit).count();
         let numbers = sketch.numbers.iter().filter(|run| match self {

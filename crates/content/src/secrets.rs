@@ -46,7 +46,7 @@ static ANCHORS: LazyLock<Anchors> = LazyLock::new(|| {
 });
 
 /// Below this, the patterns themselves are quicker than a sketch.
-const SHORT: usize = 256;
+pub(crate) const SHORT: usize = 256;
 /// The most spaces between a name and its value.
 const MAX_PADDING: usize = 256;
 
@@ -55,14 +55,18 @@ pub(crate) fn is_in(text: &str) -> bool {
 }
 
 pub(crate) fn find(text: &str) -> Vec<Range<usize>> {
-    if text.len() < SHORT { find_slowly(text) } else { find_in(&Sketch::of(text)) }
+    if text.len() < SHORT { find_slowly(text) } else { search(&Sketch::of(text)) }
 }
 
 pub(crate) fn find_slowly(text: &str) -> Vec<Range<usize>> {
     PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range())).collect()
 }
 
-pub(crate) fn find_in(sketch: &Sketch) -> Vec<Range<usize>> {
+pub(crate) fn find_in<'a>(sketch: &'a Sketch) -> &'a [Range<usize>] {
+    sketch.secrets.get_or_init(|| search(sketch))
+}
+
+fn search(sketch: &Sketch) -> Vec<Range<usize>> {
     let (text, mut near) = (
         sketch.text,
         Vec::from_iter(

@@ -1,6 +1,6 @@
 //! One pass over a text, 64 bytes at a time, which finds the few places that detectors must look at.
 
-use std::ops::Range;
+use std::{cell::OnceCell, ops::Range};
 
 use wide::i8x16;
 
@@ -24,6 +24,8 @@ pub(crate) struct Sketch<'a> {
     /// Where two capitals stand before two digits.
     pub(crate) country_codes: Vec<usize>,
     pub(crate) is_ascii: bool,
+    /// Once they have been looked for.
+    pub(crate) secrets: OnceCell<Vec<Range<usize>>>,
 }
 
 impl Block {
@@ -104,7 +106,15 @@ impl<'a> Sketch<'a> {
             true
         });
         lower.truncate(text.len());
-        Self { text, lower, long_runs, numbers, country_codes, is_ascii: high.to_bitmask() == 0 }
+        Self {
+            text,
+            lower,
+            long_runs,
+            numbers,
+            country_codes,
+            is_ascii: high.to_bitmask() == 0,
+            secrets: OnceCell::new(),
+        }
     }
 }
 

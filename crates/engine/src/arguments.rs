@@ -4,6 +4,7 @@ use content::{
     Masker,
     json::{self, Object},
 };
+use ledger::Digest;
 use policy::{Definition, Policy, Tool};
 use serde_json::{Map, Value};
 
@@ -23,11 +24,28 @@ pub(crate) struct Arguments<'a> {
     /// Arguments that are there only because `set_args` put them there.
     added: Vec<&'a str>,
     unreadable: Option<String>,
+    /// What [`crate::canonical::call`] gives, if that is known.
+    pub(crate) digest: Option<Digest>,
 }
+
+/// Arguments that were read to look for a handoff, with their digest.
+pub(crate) struct Parsed(Value, Digest);
 
 impl<'a> Arguments<'a> {
     pub(crate) fn read(text: &'a str, max_depth: usize, masker: Option<&Masker>) -> Self {
-        let (parsed, mut secrets) = (json::parse(text, max_depth), Vec::new());
+        Self::of(text, json::parse(text, max_depth), masker)
+    }
+
+    pub(crate) fn into_parsed(self, digest: Digest) -> Option<Parsed> {
+        self.unreadable.is_none().then_some(Parsed(self.value, digest))
+    }
+
+    pub(crate) fn from_parsed(text: &'a str, Parsed(value, digest): Parsed, masker: &Masker) -> Self {
+        Self { digest: Some(digest), ..Self::of(text, Ok(value), Some(masker)) }
+    }
+
+    fn of(text: &'a str, parsed: serde_json::Result<Value>, masker: Option<&Masker>) -> Self {
+        let mut secrets = Vec::new();
         let masked = match (&parsed, masker) {
             (Ok(value), Some(masker)) => match masker.json(text, value) {
                 Cow::Owned(_) => {
@@ -53,6 +71,7 @@ impl<'a> Arguments<'a> {
             secrets,
             added: Vec::new(),
             unreadable,
+            digest: None,
         }
     }
 
@@ -79,6 +98,7 @@ impl<'a> Arguments<'a> {
         }
         let sent = object.text().into_owned();
         drop(object);
+        self.digest = None;
         let set = Value::Object(set);
         content::find_secrets(&set, false, &mut self.secrets);
         (self.sent, self.masked_set_args) =

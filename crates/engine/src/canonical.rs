@@ -12,7 +12,7 @@ const EXACT_DOUBLES: f64 = (1u64 << 53) as f64;
 /// A tool with all of its arguments.
 pub(crate) fn call(key: &[u8; 32], tool: &str, arguments: &Arguments) -> Digest {
     let names = arguments.value.as_object().into_iter().flat_map(|members| members.keys());
-    digest(key, "call", tool, arguments, names)
+    arguments.digest.unwrap_or_else(|| digest(key, "call", tool, arguments, names))
 }
 
 /// That a tool succeeded with these values of the arguments in `same`.

@@ -7,8 +7,8 @@ use policy::{Definition, Denied, Effect, Kind, Mode, Tool, Vars};
 use uuid::Uuid;
 
 use crate::{
-    Call, Code, Engine, Refusal, Revision, admission::Admission, arguments::Arguments, conversation::Conversation,
-    refusal::Cause, replay::Given,
+    Call, Code, Engine, Journey, Refusal, Revision, admission::Admission, arguments::Arguments,
+    conversation::Conversation, refusal::Cause, replay::Given,
 };
 
 const MAX_REASON: usize = 4096;
@@ -52,6 +52,26 @@ impl<'a> Case<'a> {
         max_json_depth: usize,
         given: Option<Given<'a>>,
     ) -> Self {
+        let masker = given.is_none().then_some(&*revision.masker);
+        Self::of(revision, call, Arguments::read(call.arguments, max_json_depth, masker), given)
+    }
+
+    /// For a live call, whose arguments may have been read on its `journey`.
+    pub(crate) fn resume(
+        revision: &'a Revision,
+        call: &'a Call<'a>,
+        max_json_depth: usize,
+        journey: &mut Journey,
+    ) -> Self {
+        match journey.parsed.take() {
+            Some(parsed) => {
+                Self::of(revision, call, Arguments::from_parsed(call.arguments, parsed, &revision.masker), None)
+            }
+            None => Self::open(revision, call, max_json_depth, None),
+        }
+    }
+
+    fn of(revision: &'a Revision, call: &'a Call<'a>, arguments: Arguments<'a>, given: Option<Given<'a>>) -> Self {
         let tool = revision.policy.tool(call.tool).filter(|_| call.tool.len() <= policy::MAX_TOOL_NAME);
         Self {
             id: Uuid::now_v7(),
@@ -61,7 +81,7 @@ impl<'a> Case<'a> {
             conversation: Conversation::of(&revision.policy.name, call),
             tool,
             effect: tool.map_or(Effect::Write, |tool| tool.effect),
-            arguments: Arguments::read(call.arguments, max_json_depth, given.is_none().then_some(&revision.masker)),
+            arguments,
             allowed_by: "",
             is_filled: false,
             is_always_refused: false,

@@ -6,7 +6,7 @@ use ledger::{Digest, Key, Op, Span, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    About, Call, Door, Engine, Refusal, Revision, Ticket, arguments::Arguments, canonical, notes::Topic, steps,
+    About, Call, Door, Engine, Journey, Revision, Ticket, arguments::Arguments, canonical, notes::Topic, steps,
 };
 
 /// As long as an approval may take, by default.
@@ -48,18 +48,34 @@ impl Engine {
             tool_call_id: tool_call_id.into(),
             ticket,
         };
+        let digest = canonical::call(
+            revision.keys.fact_key(),
+            call.tool,
+            &Arguments::read(call.arguments, self.max_json_depth, None),
+        );
         // Most clients do not pass the model's id on.
-        self.remember(revision, &self.topics(revision, call), &handoff, keep_ms).await;
+        self.remember(
+            revision,
+            &[tool_call_id, ""].map(|id| call_topic(revision, call, digest, id)),
+            &handoff,
+            keep_ms,
+        )
+        .await;
     }
 
     /// Costs nothing under a policy that serves no model, unless the call may have been at a hook.
-    pub async fn handoff(&self, revision: &Revision, call: &Call<'_>) -> Result<Option<Handoff>, Refusal> {
+    pub async fn handoff(&self, revision: &Revision, call: &Call<'_>, journey: &mut Journey<'_>) -> Option<Handoff> {
         let was_hooked = call.door == Door::Mcp && call.conversation.is_none() && !call.about.tool_call_id.is_empty();
         if !revision.policy.serves_models && !was_hooked {
-            return Ok(None);
+            return None;
         }
-        let [own, _] = self.topics(revision, call);
-        Box::pin(self.recollect(revision, own)).await
+        let arguments = Arguments::read(call.arguments, self.max_json_depth, None);
+        let digest = canonical::call(revision.keys.fact_key(), call.tool, &arguments);
+        journey.parsed = arguments.into_parsed(digest);
+        let found =
+            Box::pin(self.recollect(revision, call_topic(revision, call, digest, call.about.tool_call_id))).await;
+        journey.is_blind = found.is_err();
+        found.ok()?
     }
 
     /// The admission that `call` was given with the model's answer, for the first to ask.
@@ -80,7 +96,7 @@ impl Engine {
 
     /// The result of a call that no other door has taken over has come back, in a request to the model.
     pub async fn hear_back(&self, revision: &Revision, call: &Call<'_>, result: KeptResult) -> Option<()> {
-        let mut ticket = self.take(&self.handoff(revision, call).await.ok()??.ticket?).await?;
+        let mut ticket = self.take(&self.handoff(revision, call, &mut Journey::default()).await?.ticket?).await?;
         // The model is shown it as any other result of its history.
         (ticket.review, ticket.behalf) = (None, None);
         self.finish(revision, ticket, result).await.ok().map(drop)
@@ -107,17 +123,10 @@ impl Engine {
         let once = Op::Count { span: Span::Sliding(ticket.timeout_ms + ASKING_MS), max: 1, amount: 1, soft: false };
         matches!(self.ledger.apply(&steps::fresh([(key, once)])).await, Ok(Verdict::Applied(_))).then(|| ticket.clone())
     }
+}
 
-    /// With the call's id, and without.
-    fn topics(&self, revision: &Revision, call: &Call) -> [Topic; 2] {
-        let digest = canonical::call(
-            revision.keys.fact_key(),
-            call.tool,
-            &Arguments::read(call.arguments, self.max_json_depth, None),
-        );
-        [call.about.tool_call_id, ""]
-            .map(|id| revision.topic(call.caller, &["call", &call.caller.agent, digest.as_str(), id]))
-    }
+fn call_topic(revision: &Revision, call: &Call, digest: Digest, id: &str) -> Topic {
+    revision.topic(call.caller, &["call", &call.caller.agent, digest.as_str(), id])
 }
 
 fn hook_topic(revision: &Revision, call: &Call) -> Topic {

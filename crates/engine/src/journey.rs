@@ -11,6 +11,7 @@ use crate::{
     Code, Declined, Door, Engine, Refusal,
     admission::{Admission, Admitted, Heard, Stop},
     approval::{Answer, Grant, Need},
+    arguments::Parsed,
     case::Case,
     idempotency,
     load::Share,
@@ -22,6 +23,7 @@ const LONGEST_POLL: Duration = Duration::from_millis(100);
 /// What one call carries from one wait to the next. Dropping it frees all that it holds.
 #[derive(Default)]
 pub struct Journey<'a> {
+    pub(crate) parsed: Option<Parsed>,
     pub(crate) heard: Heard,
     pub(crate) share: Option<Share<'a>>,
     pub(crate) slots: Vec<Slot>,
@@ -44,11 +46,6 @@ pub(crate) enum Cleared<T> {
 }
 
 impl Journey<'_> {
-    /// For a call whose [`Engine::handoff`] gave this.
-    pub fn after<T>(handoff: &Result<T, Refusal>) -> Self {
-        Self { is_blind: handoff.is_err(), ..Self::default() }
-    }
-
     /// For a call that is sent because it has been approved.
     pub fn approved(id: String, binding: String) -> Self {
         Self { approval_id: Some(id.clone()), grant: Some(Grant { id, binding }), ..Self::default() }

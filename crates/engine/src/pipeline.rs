@@ -65,7 +65,7 @@ impl Engine {
         journey: &mut Journey<'e>,
         dispatch: &D,
     ) -> Result<Option<D::Reply>, Refusal> {
-        let mut case = Case::open(revision, call, self.max_json_depth, None);
+        let mut case = Case::resume(revision, call, self.max_json_depth, journey);
         let route = case.route();
         let cleared = tokio::select! {
             biased;
@@ -103,7 +103,7 @@ impl Engine {
         call: &Call<'_>,
         journey: &mut Journey<'e>,
     ) -> Result<Option<Begun>, Refusal> {
-        let mut case = Case::open(revision, call, self.max_json_depth, None);
+        let mut case = Case::resume(revision, call, self.max_json_depth, journey);
         let is_no_tool = policy::Kind::of(call.tool).is_relayed().then(|| Refusal::not_a_tool(call.tool));
         Ok(match self.decide(&mut case, journey, is_no_tool.as_ref()).await? {
             Cleared::Go((permit, spent)) => {

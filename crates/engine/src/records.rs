@@ -3,13 +3,12 @@
 pub(crate) use api::now_us;
 use std::{borrow::Cow, collections::BTreeMap, io, pin::Pin};
 
-use api::{Decision, Outcome, record::Event};
+use api::{Decision, Outcome, Standing, record::Event};
 use content::{
     Masker,
     json::{self, Object},
 };
 use identity::Caller;
-use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use uuid::Uuid;
 
@@ -30,19 +29,6 @@ pub trait Records: Send + Sync {
     fn write(&self, position: u64) -> io::Result<()>;
     /// Makes them survive the end of this machine.
     fn sync(&self, position: u64) -> Pin<Box<dyn Future<Output = io::Result<()>> + Send + '_>>;
-}
-
-/// A decision's `identity`.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Identity {
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) roles: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) scopes: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) delegation: Vec<String>,
-    pub(crate) claims: Option<Box<RawValue>>,
 }
 
 pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refusal>) -> Decision {
@@ -113,9 +99,13 @@ pub(crate) fn outcome(call: Uuid, began_us: i64, status: Status) -> Outcome {
     }
 }
 
-pub(crate) fn add_result(outcome: &mut Outcome, text: &str, form: &str, masker: &Masker) {
-    let (masked, is_whole) = masker.excerpt(content::head(text, 2 * MAX_RESULT), MAX_RESULT);
-    (outcome.result, outcome.result_form) = (masked.into_owned(), if is_whole { form } else { "cut" }.into());
+/// Without a `masker`, the text is known to hold no secret.
+pub(crate) fn add_result(outcome: &mut Outcome, text: &str, form: &str, masker: Option<&Masker>) {
+    let (masked, is_whole) = match masker {
+        Some(masker) => masker.excerpt(content::head(text, 2 * MAX_RESULT), MAX_RESULT),
+        None => (content::head(text, MAX_RESULT).into(), text.len() <= MAX_RESULT),
+    };
+    (outcome.result, outcome.result_form) = (masked.into_owned(), if is_whole { form } else { api::form::CUT }.into());
 }
 
 fn identity(caller: &Caller, revision: &Revision) -> (String, Vec<(String, String)>) {
@@ -129,7 +119,7 @@ fn identity(caller: &Caller, revision: &Revision) -> (String, Vec<(String, Strin
         &mut hidden,
     ))
     .ok();
-    let identity = Identity {
+    let identity = Standing {
         roles: caller.roles.clone(),
         scopes: caller.scopes.clone(),
         delegation: caller.delegation(),

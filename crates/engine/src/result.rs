@@ -1,6 +1,6 @@
 //! Stage 7: what becomes of a tool's answer before the caller sees it.
 
-use api::{KeptResult, Outcome};
+use api::{KeptResult, Outcome, form};
 use content::{Boundary, Cleaner, Findings, Form};
 use ledger::Past;
 use policy::{Content, Definition, Mode, OnInjection, Returns};
@@ -41,8 +41,8 @@ impl Ticket {
     ) -> Cleaned {
         let settings = revision.policy.tool(&self.tool).map_or(&revision.policy.content, |tool| &tool.content);
         let form = match result.form.as_str() {
-            "result" => Form::Result,
-            "error" => Form::Error,
+            form::RESULT => Form::Result,
+            form::ERROR => Form::Error,
             _ => Form::Raw,
         };
         let (payload, mut findings) = (content::lossy(&result.payload), Findings::default());
@@ -50,8 +50,11 @@ impl Ticket {
             .filter(|definition| definition.promises_output(settings))
             .map(|definition| |json: &str| definition.fits_output(json));
         let credentials = revision.masker.and(&self.credentials);
+        let recorder =
+            self.sampling.keeps(result.is_error, outcome.duration_us).then(|| revision.masker.and(&self.secrets));
         let cleaner = Cleaner {
             credentials: Some(&credentials),
+            recorder: recorder.as_deref(),
             fits_schema: fits.as_ref().map(|fits| fits as _),
             ..cleaner(revision, settings, self.returns, &self.tool)
         };
@@ -71,17 +74,13 @@ impl Ticket {
         outcome.returns = self.returns.name().into();
         (outcome.result_bytes, outcome.result_tokens) =
             (result.payload.len() as u64, content::tokens::estimate(&result.payload));
-        if self.sampling.keeps(result.is_error, outcome.duration_us) {
+        if let Some(recorder) = &recorder {
             // The passage is the evidence, and stays.
             let redacted = (findings.redactions > 0)
                 .then(|| again(Cleaner { redactor: cleaner.redactor, ..Cleaner::default() }))
                 .flatten();
-            records::add_result(
-                outcome,
-                redacted.as_deref().unwrap_or(&payload),
-                &result.form,
-                &revision.masker.and(&self.secrets),
-            );
+            let masker = (redacted.is_some() || !findings.needs_no_masking).then_some(&**recorder);
+            records::add_result(outcome, redacted.as_deref().unwrap_or(&payload), &result.form, masker);
         }
 
         let voucher = self.voucher.as_ref().filter(|_| status == Status::Ok);
@@ -119,7 +118,7 @@ impl Ticket {
         outcome: &mut Outcome,
     ) {
         let Some((behalf, tool)) = self.behalf.as_ref().zip(revision.policy.tool(&self.tool)) else { return };
-        let Some(text) = content::summary::source(uncut, cut.form == "raw") else { return };
+        let Some(text) = content::summary::source(uncut, cut.form == form::RAW) else { return };
         let (settings, head) = (&tool.content, content::tokens::head(&text, MAX_SUMMED_UP));
         match behalf
             .summary(engine, revision, &revision.masker.and(&self.secrets).text(head), settings.max_result_tokens)
@@ -132,7 +131,7 @@ impl Ticket {
                     .clean(&format!("Summary: {summary}"), Form::Raw, &mut Findings::default())
                     .unwrap_or(summary);
                 let keeps_structure = definition.is_some_and(|definition| definition.promises_output(settings));
-                let within = (cut.form != "raw").then(|| content::lossy(&cut.payload));
+                let within = (cut.form != form::RAW).then(|| content::lossy(&cut.payload));
                 cut.payload =
                     content::summary::result(&summary, (head, &text), within.as_deref(), keeps_structure).into();
                 outcome.cleaning.push("summarised".into());
@@ -172,6 +171,7 @@ impl Revision {
 fn cleaner<'a>(revision: &'a Revision, settings: &'a Content, returns: Returns, source: &'a str) -> Cleaner<'a> {
     Cleaner {
         credentials: Some(&revision.masker),
+        recorder: None,
         screen: (returns != Returns::Trusted).then_some(&settings.screen),
         only_marks: settings.on_injection == OnInjection::Mark,
         redactor: settings.redactor.as_deref(),

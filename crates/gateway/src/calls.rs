@@ -27,8 +27,8 @@ impl<'a> Client<'a> {
 
 impl Gateway {
     pub async fn call(&self, live: &Arc<Live>, call: &Call<'_>, client: Client<'_>) -> Result<Reply, Refusal> {
-        let handoff = self.engine.handoff(&live.revision, call).await;
-        let (mut journey, handoff) = (Journey::after(&handoff), handoff.unwrap_or_default());
+        let mut journey = Journey::default();
+        let handoff = self.engine.handoff(&live.revision, call, &mut journey).await;
         let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
         let live = &self.active.ready_for(live, call).await;
         let travelled = self.travel(live, call, client, &mut journey).await;
@@ -57,8 +57,9 @@ impl Gateway {
 
     /// Also gives the revision that decided.
     pub async fn begin(&self, live: &Arc<Live>, call: &Call<'_>) -> Result<(Begun, Arc<Live>), Refusal> {
-        let handoff = if call.door == Door::Model { Ok(None) } else { self.engine.handoff(&live.revision, call).await };
-        let (mut journey, handoff) = (Journey::after(&handoff), handoff.unwrap_or_default());
+        let mut journey = Journey::default();
+        let handoff =
+            if call.door == Door::Model { None } else { self.engine.handoff(&live.revision, call, &mut journey).await };
         let call = &handoff.as_ref().map_or(Call { ..*call }, |handoff| handoff.complete(call));
         let mut live = self.active.ready_for(live, call).await;
         if let Some(handoff) = &handoff
@@ -152,7 +153,8 @@ impl Gateway {
         let mut meta = Object::parse(result.borrow("_meta").unwrap_or("{}")).unwrap_or_default();
         meta.set("pawlgate/fallback", json::quote(tool));
         result.set("_meta", meta.text());
-        let kept = KeptResult { payload: result.text().into_owned().into(), is_error: false, form: "result".into() };
+        let kept =
+            KeptResult { payload: result.text().into_owned().into(), is_error: false, form: api::form::RESULT.into() };
         Some(client.dispatch(&live).replay(kept))
     }
 

@@ -95,7 +95,7 @@ impl Gateway {
         };
         let is_left = found.allowed || found.refusal.is_some_and(is_open);
         if is_left {
-            let handoff = self.engine.handoff(&live.revision, call).await.unwrap_or_default();
+            let handoff = self.engine.handoff(&live.revision, call, &mut engine::Journey::default()).await;
             self.engine
                 .announce(&live.revision, &handoff.as_ref().map_or(Call { ..*call }, |it| it.complete(call)), None)
                 .await;
@@ -130,7 +130,7 @@ impl Gateway {
     async fn after_tool(&self, live: &Arc<Live>, call: &Call<'_>, response: &str, is_error: bool) -> Output {
         let (revision, text) = (&live.of(call).revision, json::string(response));
         let payload = text.as_deref().unwrap_or(response);
-        let result = KeptResult { payload: payload.to_owned().into(), is_error, form: "raw".into() };
+        let result = KeptResult::raw(payload.to_owned(), is_error);
         let cleaned = match self.engine.hear_hook(revision, call).await {
             Some(ticket) => {
                 self.engine.finish(revision, ticket, result).await.map(|cleaned| content::lossy(&cleaned).into())

@@ -165,7 +165,7 @@ impl Line {
             detail: some(it.detail),
             result: match it.result_form.as_str() {
                 "" => None,
-                "result" | "error" => raw(&it.result),
+                api::form::RESULT | api::form::ERROR => raw(&it.result),
                 _ => raw(&json::quote(&it.result)),
             },
             result_form: some(it.result_form),

@@ -15,6 +15,8 @@ use memchr::memmem::Finder;
 use crate::{
     Masker, Redactor, Screen,
     json::{self, Object, Scalar},
+    secrets,
+    sketch::Sketch,
     tokens,
 };
 
@@ -40,6 +42,8 @@ pub enum Form {
 pub struct Cleaner<'a> {
     /// Knows the credentials that upstreams are given, in case one repeats them.
     pub credentials: Option<&'a Masker>,
+    /// Will mask the payload for the record. It looks at long texts here, while they are decoded and sketched.
+    pub recorder: Option<&'a Masker>,
     pub screen: Option<&'a Screen>,
     /// A passage that screening finds stays, between marks.
     pub only_marks: bool,
@@ -58,6 +62,8 @@ pub struct Findings {
     pub passages_hash: [u8; 32],
     pub redactions: usize,
     pub is_truncated: bool,
+    /// The `recorder` is known to find nothing in the payload.
+    pub needs_no_masking: bool,
     /// The latest object whose `name` or `key` was that of a secret, so that its `value` is one.
     named_a_secret: Option<usize>,
 }
@@ -78,7 +84,7 @@ impl Cleaner<'_> {
         if self.screen.is_some() || self.redactor.is_some() {
             let payload = &*text;
             let cleaned = match form {
-                Form::Result => json::walk(payload, |scalar| self.in_result(&scalar, findings)),
+                Form::Result => self.result(payload, findings),
                 // Its code is the protocol's.
                 Form::Error => {
                     json::walk(payload, |scalar| self.scalar(&scalar, 1, findings).filter(|_| !scalar.is_at(&["code"])))
@@ -115,6 +121,22 @@ impl Cleaner<'_> {
             (wrapped, text, None) => wrapped.or(Some(text.into_owned())),
             (wrapped, text, Some(fits)) => Some(self.keep_acceptable(payload, &text, wrapped, fits)),
         }
+    }
+
+    fn result(&self, payload: &str, findings: &mut Findings) -> Option<String> {
+        // After a redaction, this is no longer the payload that is recorded.
+        let (recorder, mut plain) = (self.recorder.filter(|_| findings.redactions == 0), Vec::new());
+        let cleaned = json::walk(payload, |scalar| {
+            let Some(recorder) = recorder.filter(|_| scalar.json.len() > secrets::SHORT && is_text(&scalar)) else {
+                return self.in_result(&scalar, findings);
+            };
+            let text = scalar.text();
+            let sketch = Sketch::of(&text);
+            plain.extend(recorder.leaves(&sketch).then(|| scalar.place()));
+            self.sketched(&sketch, findings).map(|cleaned| json::quote(&cleaned))
+        });
+        findings.needs_no_masking = !plain.is_empty() && recorder.is_some_and(|it| it.leaves_the_rest(payload, &plain));
+        cleaned
     }
 
     fn in_result(&self, scalar: &Scalar, findings: &mut Findings) -> Option<String> {

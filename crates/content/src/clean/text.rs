@@ -40,9 +40,13 @@ impl Cleaner<'_> {
         if self.redactor.is_none_or(|it| it.rules_out(text)) && self.screen.is_none_or(|it| it.rules_out(text)) {
             return None;
         }
-        let sketch = Sketch::of(text);
-        let spans = self.redactor.map(|redactor| redactor.spans(&sketch)).unwrap_or_default();
-        let passages = self.screen.map(|screen| screen.passages(&sketch)).unwrap_or_default();
+        self.sketched(&Sketch::of(text), findings)
+    }
+
+    pub(super) fn sketched(&self, sketch: &Sketch, findings: &mut Findings) -> Option<String> {
+        let text = sketch.text;
+        let spans = self.redactor.map(|redactor| redactor.spans(sketch)).unwrap_or_default();
+        let passages = self.screen.map(|screen| screen.passages(sketch)).unwrap_or_default();
         let may_hide_more = self
             .redactor
             .is_some_and(|redactor| redactor.reads_keys() || memchr::memchr(b'\\', text.as_bytes()).is_some());

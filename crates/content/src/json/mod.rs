@@ -39,7 +39,11 @@ pub fn fold_case(key: &str) -> Cow<'_, str> {
 
 /// Whether `text` is a JSON object or list.
 pub fn is_structure(text: &str) -> bool {
-    text.trim_start().starts_with(['{', '[']) && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+    may_be_structure(text) && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+}
+
+pub(crate) fn may_be_structure(text: &str) -> bool {
+    text.trim_start().starts_with(['{', '['])
 }
 
 /// The items of a JSON list, as text. Any other value has none.

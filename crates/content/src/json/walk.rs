@@ -22,6 +22,11 @@ impl<'a> Scalar<'a, '_> {
         super::string(self.json).unwrap_or_else(|| self.json.trim_matches('"').into())
     }
 
+    /// Tells it from the others of its text.
+    pub(crate) fn place(&self) -> usize {
+        self.after.len()
+    }
+
     pub fn is_at(&self, path: &[&str]) -> bool {
         !self.is_key && self.path == path
     }

@@ -211,3 +211,31 @@ fn a_credential_is_taken_out_however_json_spells_it() {
         }
     }
 }
+
+#[test]
+fn a_result_is_spared_masking_only_if_that_would_change_nothing() {
+    let (masker, screen) = (Masker::new(["shop-key-123"]).unwrap(), Screen::default());
+    let (recorder, prose) = (masker.and(&["own-secret".into()]), "and so on\n".repeat(40));
+    let cleaner =
+        Cleaner { credentials: Some(&masker), recorder: Some(&recorder), screen: Some(&screen), ..Cleaner::default() };
+    let of = |first: &str, second: &str, meta: Value| {
+        json!({"content": [{"type": "text", "text": first}, {"type": "text", "text": second}], "_meta": meta})
+            .to_string()
+    };
+    let is_spared = |payload: &str| {
+        let mut findings = Findings::default();
+        cleaner.clean(payload, Form::Result, &mut findings);
+        assert_eq!(findings.needs_no_masking, recorder.excerpt(payload, usize::MAX).0 == payload, "{payload}");
+        findings.needs_no_masking
+    };
+    assert!(is_spared(&of(&prose, &prose, json!({}))));
+    assert!(!is_spared(&of(&prose, &json!({"note": prose, "credentials": {"a": 1}}).to_string(), json!({}))));
+    assert!(!is_spared(&of(&prose, &prose, json!({"cookie": 7}))));
+    for secret in ["shop-key-123", "own-secret", "pwd=hunter2", "next_token=abc"] {
+        for text in [secret.to_owned(), format!("{prose}{secret} {prose}")] {
+            for payload in [of(&prose, &text, json!({})), of(&text, &prose, json!({})), of(&prose, "", json!([text]))] {
+                assert!(!is_spared(&payload) && !is_spared(&payload.replace('e', r"\u0065")));
+            }
+        }
+    }
+}

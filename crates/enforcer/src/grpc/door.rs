@@ -50,7 +50,7 @@ impl Door {
         if ticket.is_for_model() {
             return Err(Status::invalid_argument("this is the permit of a reservation; give it to Settle"));
         }
-        let result = KeptResult { payload: request.result, is_error: request.is_error, form: "raw".into() };
+        let result = KeptResult::raw(request.result, request.is_error);
         let (engine, revision) = (&self.gateway.engine, &live.at(ticket.version).revision);
         let ended = if request.abandoned {
             Err(engine.abandon(revision, ticket).await)

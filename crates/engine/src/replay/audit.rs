@@ -3,7 +3,7 @@
 
 use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
-use api::{Audited, Decision, Entry, KeptResult, Outcome};
+use api::{Audited, Decision, Entry, KeptResult, Outcome, Standing, form};
 use content::json::{self, Object};
 use foldhash::HashMap;
 use identity::Caller;
@@ -18,7 +18,6 @@ use crate::{
     Call, Code, Door, Reach, Refusal, Status, Ticket,
     conversation::Conversation,
     provenance::{CHANGED, FLAGGED, Lesson, UNHEARD, UNREAD},
-    records::Identity,
 };
 
 /// Records come in the order of their nodes' clocks. This much disagreement with the ledger's order is put right.
@@ -118,7 +117,7 @@ impl Replayer {
             self.callers.clear();
         }
         if !self.callers.contains_key(&decision.identity) {
-            self.callers.insert(decision.identity.clone(), caller(&decision.identity));
+            self.callers.insert(decision.identity.clone(), caller(decision.standing()));
         }
         let mut nobody = Caller::default();
         let caller = self.callers.get_mut(&decision.identity).unwrap_or(&mut nobody);
@@ -209,7 +208,7 @@ fn recall(ticket: &mut Ticket, status: Option<Status>, outcome: Option<&Outcome>
     let nothing = Outcome::default();
     let Outcome { result, result_form, returns, cleaning, .. } = outcome.unwrap_or(&nothing);
     let (is_whole, was) =
-        (!matches!(result_form.as_str(), "" | "cut"), |done: &str| cleaning.iter().any(|it| it == done));
+        (!matches!(result_form.as_str(), "" | form::CUT), |done: &str| cleaning.iter().any(|it| it == done));
     let is_lacking = !is_whole || was("redacted") || result.contains(content::MASK);
     let marks = [
         (is_lacking && ticket.voucher.is_some() && matches!(status, Some(Status::Ok | Status::Replayed)), UNREAD),
@@ -218,7 +217,7 @@ fn recall(ticket: &mut Ticket, status: Option<Status>, outcome: Option<&Outcome>
     ];
     marks.into_iter().filter(|&(holds, _)| holds).for_each(|(_, mark)| ticket.marks |= mark);
     // Masking may have broken its JSON.
-    let is_usable = is_whole && (result_form == "raw" || json::is_structure(result));
+    let is_usable = is_whole && (result_form == form::RAW || json::is_structure(result));
     if is_usable {
         KeptResult {
             payload: result.clone().into(),
@@ -237,8 +236,7 @@ fn is_as_recorded(decision: &Decision, outcome: Option<&Outcome>) -> bool {
     decision.circumstantial && decision.code != Code::ApprovalDenied.name() || only_heard
 }
 
-fn caller(identity: &str) -> Caller {
-    let Identity { roles, scopes, delegation, claims } = serde_json::from_str(identity).unwrap_or_default();
+fn caller(Standing { roles, scopes, delegation, claims }: Standing) -> Caller {
     let claims = claims.and_then(|claims| serde_json::from_str(claims.get()).ok()).unwrap_or_default();
     Caller {
         inherited: identity::Inherited::of(&claims),

@@ -63,7 +63,7 @@ impl Script {
         to_count.into_iter().for_each(|refusal| self.rehearsal.count(*refusal, &mut ruling));
         match (ticket, answer) {
             (Some(ticket), Answer::Text { text, is_error }) => {
-                let result = KeptResult { payload: text.to_owned().into(), is_error, form: "raw".into() };
+                let result = KeptResult::raw(text.to_owned(), is_error);
                 ruling = self
                     .rehearsal
                     .close(*ticket, if is_error { Status::Error } else { Status::Ok }, result)

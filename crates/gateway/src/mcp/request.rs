@@ -21,7 +21,7 @@ pub(super) struct Parsed<'a> {
 
 /// `None` for a notification or a response, which get no answer.
 pub(super) fn parse<'a>(body: &'a [u8], headers: &HeaderMap, max_depth: usize) -> Result<Option<Parsed<'a>>, Error> {
-    let text = str::from_utf8(body).map_err(|_| Error::rpc(PARSE, "the request is not UTF-8"))?;
+    let text = content::utf8(body).map_err(|_| Error::rpc(PARSE, "the request is not UTF-8"))?;
     let envelope = level(Object::parse(text), "the request", &["params"], max_depth)?;
     if envelope.string("jsonrpc").as_deref() != Some("2.0") {
         return Err(Error::rpc(INVALID_REQUEST, r#"`jsonrpc` must be "2.0""#));

@@ -157,8 +157,7 @@ impl Reader<'_> {
             }
             self.revision.clean_history(entry, name, &text).map(|cleaned| json::quote(&cleaned))
         });
-        let result =
-            KeptResult { payload: whole.into(), is_error: holder.get("is_error") == Some("true"), form: "raw".into() };
+        let result = KeptResult::raw(whole, holder.get("is_error") == Some("true"));
         self.history.results.extend(own.map(|asked| (Arc::clone(asked), result)));
         cleaned.into_iter().for_each(|cleaned| holder.set(key, cleaned));
         Role::Results

@@ -64,7 +64,7 @@ impl Gateway {
                 (Some(api), &Method::POST) => {
                     intake::require_plain(&head.headers)?;
                     let body = intake::body(body, self.max_model_request_bytes).await?;
-                    let body = str::from_utf8(&body).map_err(|_| Fault::invalid("the request is not UTF-8"))?;
+                    let body = content::utf8(&body).map_err(|_| Fault::invalid("the request is not UTF-8"))?;
                     self.infer(api, live.of(&call), &call, (&head, body), &pipe).await?;
                 }
                 _ => {

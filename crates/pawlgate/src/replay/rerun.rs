@@ -219,7 +219,7 @@ impl Gathered {
         words.extend(said.map(|entry| entry.text));
         if let Some(decision) = event.decision.filter(|it| Kind::of(&it.tool) == Kind::Tool) {
             let outcome = event.outcome.unwrap_or_default();
-            let result = content::summary::source(&outcome.result, outcome.result_form != "result")
+            let result = content::summary::source(&outcome.result, outcome.result_form != api::form::RESULT)
                 .filter(|text| !text.is_empty());
             recording.steps.push(Step {
                 tool: decision.tool,

@@ -1,6 +1,6 @@
 //! Which arguments each tool can have, where that is known, to catch misspelt ones.
 
-use crate::{Catalog, Tool, diagnostic::unknown, glob, tool::Tools};
+use crate::{Catalog, Tool, diagnostic::unknown, glob, toolbox::Tools};
 
 /// For each tool; `None` where any name is possible.
 pub(super) struct Known(Vec<Option<Vec<String>>>);

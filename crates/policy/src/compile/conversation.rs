@@ -1,6 +1,6 @@
 use foldhash::HashMap;
 
-use crate::{Conversation, Diagnostics, document::Document, located::Maybe, tool::Tools};
+use crate::{Conversation, Diagnostics, document::Document, located::Maybe, toolbox::Tools};
 
 /// The ledger reads and writes a conversation's latest calls at every call, so their number is bounded.
 const MAX_REPEATS: u32 = 1000;

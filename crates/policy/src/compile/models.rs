@@ -5,7 +5,7 @@ use crate::{
     glob,
     located::{At, Maybe},
     model::WEIGHT_SCALE,
-    tool::Tools,
+    toolbox::Tools,
 };
 
 pub(super) fn provider(document: &Document, upstream: &Maybe<String>) -> Option<Provider> {

@@ -1,6 +1,6 @@
 //! The names under which clients see tools.
 
-use crate::{Catalog, Diagnostics, Kind, glob, tool::Tools};
+use crate::{Catalog, Diagnostics, Kind, glob, toolbox::Tools};
 
 /// What models' APIs allow.
 const LONGEST: usize = 64;

@@ -13,7 +13,7 @@ use crate::{
     resource::Pattern,
     rule::{Rule, Selector},
     template::Template,
-    tool::Tools,
+    toolbox::Tools,
 };
 
 /// Indices into the tools, in order.

@@ -11,7 +11,7 @@ use crate::{
     located::At,
     resource::Resource,
     template::ValueTemplate,
-    tool::Tools,
+    toolbox::Tools,
 };
 
 const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(10);

@@ -11,8 +11,10 @@ impl Abilities {
 
     /// `capabilities` is JSON text.
     pub fn of(capabilities: &str) -> Self {
-        let declared: Value =
-            if capabilities == "{}" { Value::Null } else { serde_json::from_str(capabilities).unwrap_or_default() };
+        if capabilities == "{}" {
+            return Self::default();
+        }
+        let declared: Value = serde_json::from_str(capabilities).unwrap_or_default();
         let has = |pointer| declared.pointer(pointer).is_some_and(Value::is_object);
         let bits = (0..).zip(POINTERS).fold(0, |bits, (place, pointer)| bits | u8::from(has(pointer)) << place);
         // With no mode named, elicitation means forms.

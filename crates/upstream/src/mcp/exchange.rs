@@ -82,7 +82,7 @@ fn is_stream(headers: &HeaderMap) -> bool {
 }
 
 pub(super) fn parse(body: &[u8]) -> Option<Object<'_>> {
-    Object::parse(str::from_utf8(body).ok()?).ok()
+    Object::parse(content::utf8(body).ok()?).ok()
 }
 
 impl Answer {

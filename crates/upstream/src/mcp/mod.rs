@@ -5,6 +5,7 @@ mod call;
 mod exchange;
 mod hub;
 mod list;
+mod outgoing;
 mod peer;
 mod session;
 mod watch;

@@ -142,7 +142,7 @@ impl<'a> Answer<'a> {
     }
 
     pub(super) async fn whole(&mut self, body: Bytes) -> Result<Bytes, Failure> {
-        let text = str::from_utf8(&body).map_err(|_| Failure::unknown("its answer is not UTF-8"))?;
+        let text = content::utf8(&body).map_err(|_| Failure::unknown("its answer is not UTF-8"))?;
         let mut answer = parse(text)?;
         self.is_counted = self.count(&answer);
         self.has_finished = true;

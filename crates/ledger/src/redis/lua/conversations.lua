@@ -67,9 +67,13 @@ local function is_tainted(it)
   return it[TAINTING] > 0 or it[MARKS] % 2 == 1
 end
 
+-- The fields of a Turn.
+local TOOL, CALL, IDLE, MAX_CALLS, MAX_TOOL_CALLS, REPEATS, CYCLES, REMEMBER_TOOLS = 1, 2, 3, 4, 5, 6, 7, 8
+local FORBIDDEN_AFTER, REQUIRES, UNLESS, TAINTS, IS_SENSITIVE, SCRUTINY, CONTINUES = 9, 10, 11, 12, 13, 14, 15
+
 -- Kept in the operation, so that its check and its reading share one search.
 local function doubts(key, it, op)
-  op.doubts = op.doubts or op[14] and is_tainted(it) and unvouched(key, it[WORDS_AT], op[14][2]) or 0
+  op.doubts = op.doubts or op[SCRUTINY] and is_tainted(it) and unvouched(key, it[WORDS_AT], op[SCRUTINY][2]) or 0
   return op.doubts
 end
 
@@ -79,28 +83,28 @@ local function past(key, it, op, failures)
 end
 
 function check.Turn(key, op)
-  local it = conversation(key, op[3])
-  local position, calls, _, refused_until = tool_use(it, op[1])
+  local it = conversation(key, op[IDLE])
+  local position, calls, _, refused_until = tool_use(it, op[TOOL])
   if it[STOPPED_AT] then return 'Stopped' end
-  if op[15] then return end
-  if op[4] and it[CALLS] >= op[4] then return 'Calls' end
+  if op[CONTINUES] then return end
+  if op[MAX_CALLS] and it[CALLS] >= op[MAX_CALLS] then return 'Calls' end
   if now < refused_until then return { Failing = refused_until - now } end
-  if op[5] and calls >= op[5] or not position and #it[TOOLS] >= MAX_TOOLS * TOOL_USE then return 'ToolCalls' end
-  for index, fact in ipairs(op[10]) do
+  if op[MAX_TOOL_CALLS] and calls >= op[MAX_TOOL_CALLS] or not position and #it[TOOLS] >= MAX_TOOLS * TOOL_USE then return 'ToolCalls' end
+  for index, fact in ipairs(op[REQUIRES]) do
     if it[FACTS] == 0 or not call('ZSCORE', key .. ':f', fact) then return { Missing = index - 1 } end
   end
-  for index, run in ipairs(op[9]) do
+  for index, run in ipairs(op[FORBIDDEN_AFTER]) do
     if sub(it[LATEST_TOOLS], -#run * DIGEST) == table.concat(run) then return { Sequence = index - 1 } end
   end
-  if op[11] and it[FACTS] > 0 and call('ZSCORE', key .. ':f', op[11]) then return 'Unknown' end
-  local loop, gate = op[2] and check_loops(it[LATEST_CALLS], op[2], op[6], op[7]), op[14] and op[14][1]
+  if op[UNLESS] and it[FACTS] > 0 and call('ZSCORE', key .. ':f', op[UNLESS]) then return 'Unknown' end
+  local loop, gate = op[CALL] and check_loops(it[LATEST_CALLS], op[CALL], op[REPEATS], op[CYCLES]), op[SCRUTINY] and op[SCRUTINY][1]
   if loop then return loop end
   if gate == 'Always' and is_tainted(it) or gate == 'IfUnvouched' and doubts(key, it, op) > 0 then return 'Doubt' end
 end
 
 function look.Turn(key, op)
-  local it = conversation(key, op[3])
-  return past(key, it, op, (select(3, tool_use(it, op[1]))))
+  local it = conversation(key, op[IDLE])
+  return past(key, it, op, (select(3, tool_use(it, op[TOOL]))))
 end
 
 local function remember(latest, digest, needed)
@@ -108,20 +112,20 @@ local function remember(latest, digest, needed)
 end
 
 function commit.Turn(key, op)
-  local it = conversation(key, op[3])
-  local position, calls, failures, refused_until = tool_use(it, op[1])
+  local it = conversation(key, op[IDLE])
+  local position, calls, failures, refused_until = tool_use(it, op[TOOL])
   local reading = past(key, it, op, failures)
-  if op[12] then it[TAINTING] = it[TAINTING] + 1 end
-  if op[13] then it[SENSITIVE] = it[SENSITIVE] + 1 end
+  if op[TAINTS] then it[TAINTING] = it[TAINTING] + 1 end
+  if op[IS_SENSITIVE] then it[SENSITIVE] = it[SENSITIVE] + 1 end
   it[LAST_CALL] = max(now, it[LAST_CALL])
-  if op[15] then
+  if op[CONTINUES] then
     put_conversation(key, it)
     return reading
   end
   it[CALLS] = it[CALLS] + 1
-  if op[2] then it[LATEST_CALLS] = remember(it[LATEST_CALLS], op[2], max(op[6], 4 * op[7])) end
-  if op[8] > 0 then it[LATEST_TOOLS] = remember(it[LATEST_TOOLS], op[1], op[8]) end
-  put_tool_use(it, position, op[1], calls + 1, failures, refused_until)
+  if op[CALL] then it[LATEST_CALLS] = remember(it[LATEST_CALLS], op[CALL], max(op[REPEATS], 4 * op[CYCLES])) end
+  if op[REMEMBER_TOOLS] > 0 then it[LATEST_TOOLS] = remember(it[LATEST_TOOLS], op[TOOL], op[REMEMBER_TOOLS]) end
+  put_tool_use(it, position, op[TOOL], calls + 1, failures, refused_until)
   put_conversation(key, it)
   return reading
 end
@@ -137,14 +141,14 @@ end
 
 function refund.Turn(key, op)
   local it = conversation(key)
-  local position, calls, failures, refused_until = tool_use(it, op[1])
-  if op[12] then it[TAINTING] = max(it[TAINTING] - 1, 0) end
-  if op[13] then it[SENSITIVE] = max(it[SENSITIVE] - 1, 0) end
-  if op[15] then return put_conversation(key, it) end
+  local position, calls, failures, refused_until = tool_use(it, op[TOOL])
+  if op[TAINTS] then it[TAINTING] = max(it[TAINTING] - 1, 0) end
+  if op[IS_SENSITIVE] then it[SENSITIVE] = max(it[SENSITIVE] - 1, 0) end
+  if op[CONTINUES] then return put_conversation(key, it) end
   it[CALLS] = max(it[CALLS] - 1, 0)
-  if position then put_tool_use(it, position, op[1], max(calls - 1, 0), failures, refused_until) end
-  if op[2] then it[LATEST_CALLS] = forget(it[LATEST_CALLS], op[2]) end
-  if op[8] > 0 then it[LATEST_TOOLS] = forget(it[LATEST_TOOLS], op[1]) end
+  if position then put_tool_use(it, position, op[TOOL], max(calls - 1, 0), failures, refused_until) end
+  if op[CALL] then it[LATEST_CALLS] = forget(it[LATEST_CALLS], op[CALL]) end
+  if op[REMEMBER_TOOLS] > 0 then it[LATEST_TOOLS] = forget(it[LATEST_TOOLS], op[TOOL]) end
   put_conversation(key, it)
 end
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -117,4 +118,23 @@ fn policies_and_scenarios_mean_the_same_however_they_are_saved() {
         let error = pawlgate.error(&["policy", "check", "p.yaml"]);
         assert!(error.contains("p.yaml:") && error.contains(cause), "{error}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_server_that_never_stops_asking_and_a_model_that_never_stops_calling_are_cut_off() {
+    let upstream = Upstream::start_at(Era::Legacy, testbed::free_port(), &["a"]).await;
+    let solo = Solo::start(&upstream.open_policy(""));
+    assert_eq!(solo.agent("ann", "").code("a", json!({"act": "nag"})).await, "outcome_unknown");
+    assert_contains(solo.pawlgate.export()[0]["outcome"]["detail"].as_str().unwrap(), "again and again");
+
+    let provider = Provider::start().await;
+    let policy = provider.policy("", "tools: {look: {effect: read, poll: true}}\nrules: [allow: {}]");
+    let solo = Solo::start_with(pawlgate(), &policy, &["--max-result-size=64KiB"]);
+    let calls = Vec::from_iter((0..80).map(|n| json!(["look", {"n": n}])));
+    let request = Provider::request("/v1/messages", true, 100, json!({"calls": calls}));
+    solo.agent("ann", "").to("/v1/messages", request).send().await.unwrap().text().await.ok();
+    eventually("it is recorded as cut off", async || {
+        json!(solo.pawlgate.export()).to_string().contains("its tool calls together")
+    })
+    .await;
 }

@@ -156,6 +156,11 @@ impl Upstream {
                 let event = format!("data: {}\n\n", json!({"jsonrpc": "2.0", "method": "notifications/progress", "params": params}));
                 ([("content-type", "text/event-stream")], Body::from_stream(stream::repeat(Ok::<_, Infallible>(event)))).into_response()
             }
+            "nag" => {
+                let ask = |n| format!("data: {}\n\n", json!({"jsonrpc": "2.0", "id": n, "method": "roots/list"}));
+                let events = stream::iter(0..100).map(ask).chain(stream::pending());
+                ([("content-type", "text/event-stream")], Body::from_stream(events.map(Ok::<_, Infallible>))).into_response()
+            }
             "progress" => {
                 let progress = r#"{"jsonrpc":"2.0","method":"notifications/progress","params":{"progressToken":7,"progress":0.50}}"#;
                 let (first, last) = (format!("data: {progress}\n\n"), format!("data: {}\n\n", result(false)));
@@ -189,7 +194,7 @@ impl Upstream {
 
 async fn serve(State(upstream): State<Upstream>, headers: HeaderMap, text: String) -> Response {
     let json: Value = serde_json::from_str(&text).unwrap();
-    let (id, method, params) = (&json["id"], json["method"].as_str().unwrap(), &json["params"]);
+    let (id, method, params) = (&json["id"], json["method"].as_str().unwrap_or_default(), &json["params"]);
     let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap());
     let version = params["_meta"]["io.modelcontextprotocol/protocolVersion"].as_str();
     match upstream.era {

@@ -38,6 +38,9 @@ pub(crate) struct Args {
     /// The size of a response's body; each is measured
     #[arg(long, value_delimiter = ',', default_value = "1024", value_parser = clap::value_parser!(u32).range(..=2_000_000))]
     result_bytes: Vec<u32>,
+    /// Results are a JSON list of orders, and not prose
+    #[arg(long)]
+    json_results: bool,
     /// Rules in the policy, and as many tools
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(10..))]
     rules: u32,
@@ -73,6 +76,7 @@ pub(crate) async fn measure(args: Args, binary: &Path) -> Result<Report> {
     let cores = Cores::split()?;
     let stage = Stage::open(&args.stage, binary, 1, Some(&cores)).await?;
     stage.pin(args.rules)?;
+    stage.mock.set_json(args.json_results);
     stage.apply(Shape {
         rules: args.rules,
         rest: if args.keep_no_results { "audit: {results: none}\n" } else { "" },

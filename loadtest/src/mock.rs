@@ -33,6 +33,7 @@ struct State {
     tools: AtomicU64,
     received: Mutex<Vec<u64>>,
     is_failing: AtomicBool,
+    writes_json: AtomicBool,
     running: AtomicU64,
     peak: AtomicU64,
     busy_us: AtomicU64,
@@ -47,8 +48,7 @@ struct Answers {
 }
 
 impl Answers {
-    fn new(bytes: usize, delay: Duration, tools: usize) -> Self {
-        let text = workload::prose(bytes.saturating_sub(112));
+    fn new(text: &str, delay: Duration, tools: usize) -> Self {
         let choice = json!({"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"});
         let names = std::iter::once(workload::TOOL.into()).chain((1..tools).map(|tool| format!("tool{tool}")));
         Self {
@@ -101,7 +101,14 @@ impl Mock {
 
     /// The size of its answers, and how long they take.
     pub(crate) fn answer_with(&self, bytes: usize, delay: Duration) {
-        *self.state.answers.lock() = Arc::new(Answers::new(bytes, delay, self.state.tools.load(Relaxed) as usize));
+        let write = if self.state.writes_json.load(Relaxed) { workload::rows } else { workload::prose };
+        let (text, tools) = (write(bytes.saturating_sub(112)), self.state.tools.load(Relaxed) as usize);
+        *self.state.answers.lock() = Arc::new(Answers::new(&text, delay, tools));
+    }
+
+    /// Whether later answers are JSON, and not prose.
+    pub(crate) fn set_json(&self, is_json: bool) {
+        self.state.writes_json.store(is_json, Relaxed);
     }
 
     /// So many tools, with answers of the usual size.
@@ -165,7 +172,7 @@ async fn serve(mut stream: TcpStream, state: Arc<State>) -> Result<()> {
 
 /// As a command that an enforcer starts. A result has as many bytes as the call's `bytes` says.
 pub(crate) fn serve_stdio() -> Result<()> {
-    let (mut answers, mut size) = (Answers::new(0, Duration::ZERO, 1), 0);
+    let (mut answers, mut size) = (Answers::new("", Duration::ZERO, 1), 0);
     for line in std::io::stdin().lock().lines() {
         let line = line?;
         let wanted = serde_json::from_str::<Value>(&line)?
@@ -173,7 +180,7 @@ pub(crate) fn serve_stdio() -> Result<()> {
             .and_then(Value::as_u64)
             .unwrap_or(size);
         if std::mem::replace(&mut size, wanted) != wanted {
-            answers = Answers::new(size as usize, Duration::ZERO, 1);
+            answers = Answers::new(&workload::prose(size as usize), Duration::ZERO, 1);
         }
         answers
             .rpc(line.as_bytes())

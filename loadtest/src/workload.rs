@@ -106,6 +106,12 @@ pub(crate) fn prose(bytes: usize) -> String {
         .collect()
 }
 
+/// A JSON list of orders, of about `bytes` once it is escaped in a string.
+pub(crate) fn rows(bytes: usize) -> String {
+    let row = |n: usize| json!({"order_id": format!("W{}", 1_000_000 + 7919 * n), "price": n as f64 / 4.0, "status": "pending", "item": "Desk lamp"});
+    Value::from_iter((0..bytes / 88).map(row)).to_string()
+}
+
 /// Numbers calls and conversations, and is unlike any earlier run's.
 pub(crate) struct Numbers(AtomicU64, AtomicU64);
 

@@ -17,9 +17,10 @@ pub mod words;
 use std::ops::Range;
 
 pub use clean::{Boundary, Cleaner, Findings, Form, own_mask_in, summary, text_block, with_note};
-pub use mask::{MASK, Masker, find_secrets, is_secret_name};
+pub use mask::{MASK, Masker, find_secrets};
 pub use redact::{Detector, Redactor};
 pub use screen::{Screen, Strict};
+pub use secrets::is_secret_name;
 pub use simdutf8::basic::from_utf8 as utf8;
 
 /// As many whole characters from the start of `text` as fit in `bytes`.
@@ -35,6 +36,12 @@ pub fn lossy(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
 /// The part of `text` in `range`, as far as it has one, widened to whole characters.
 fn part(text: &str, range: Range<usize>) -> &str {
     text.get(text.floor_char_boundary(range.start)..text.ceil_char_boundary(range.end)).unwrap_or_default()
+}
+
+/// Where `part` lies in `text`, of which it is a slice.
+fn span_in(text: &str, part: &str) -> Range<usize> {
+    let start = part.as_ptr().addr().wrapping_sub(text.as_ptr().addr());
+    start..start.wrapping_add(part.len())
 }
 
 /// `text` with what `replace` makes of each span in its place. Spans that overlap count as one, under the first's label.

@@ -1,14 +1,13 @@
 //! Keeps secrets out of records: known credentials, well-known token shapes, and values that stand
 //! under a name such as `password`.
 
-use std::{borrow::Cow, sync::LazyLock};
+use std::{borrow::Cow, ops::Range};
 
 use aho_corasick::{AhoCorasick, MatchKind};
-use regex::Regex;
 use serde_json::Value;
 
 use crate::{
-    head,
+    head, is_secret_name,
     json::{self, Object},
     secrets,
     sketch::Sketch,
@@ -20,26 +19,10 @@ pub const MASK: &str = "[masked]";
 /// Shorter credentials would mask ordinary words.
 const SHORTEST_CREDENTIAL: usize = 6;
 const LONGEST_SECRET: usize = 1024;
+/// How often JSON may lie in a string of JSON. Each layer is held whole while the next is read.
+pub(crate) const LAYERS: u8 = 8;
 /// Of one call.
 const MAX_PASSING: usize = 16;
-
-/// How a secret's name ends, in lower case and without separators.
-const SECRET_ENDINGS: &[&str] =
-    &["pwd", "token", "apikey", "accesskey", "privatekey", "authorization", "credential", "credentials", "cookie"];
-
-/// What makes a name a secret's wherever it stands in it.
-#[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests compile it")]
-static SECRET_WORDS: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new("(?i-u:passw(?:or)?d|passphrase|secret)|密码|口令").expect("a valid pattern"));
-
-/// Whether a value under this key or header name is a secret.
-pub fn is_secret_name(name: &str) -> bool {
-    let folded =
-        name.bytes().rev().filter(|byte| !matches!(byte, b'_' | b'-' | b' ')).map(|byte| byte.to_ascii_lowercase());
-    let last = folded.clone().next();
-    let mut candidates = SECRET_ENDINGS.iter().filter(|ending| ending.bytes().last() == last);
-    candidates.any(|ending| folded.clone().take(ending.len()).eq(ending.bytes().rev())) || SECRET_WORDS.is_match(name)
-}
 
 /// Of `{"name": "password", "value": …}`, whether `key` is that of the name.
 pub(crate) fn holds_name(key: &str) -> bool {
@@ -81,16 +64,22 @@ fn spellings(secret: &str) -> Vec<String> {
 }
 
 /// Adds the texts in `value` that are secrets by their names, so that they can be masked where they come back.
-pub fn find_secrets(value: &Value, is_named: bool, found: &mut Vec<String>) {
+pub fn find_secrets(value: &Value, found: &mut Vec<String>) {
+    add_secrets(value, false, LAYERS, found);
+}
+
+fn add_secrets(value: &Value, is_named: bool, layers: u8, found: &mut Vec<String>) {
     match value {
         Value::String(text) if is_named && found.len() < MAX_PASSING && text.len() <= LONGEST_SECRET => {
             found.push(text.clone())
         }
         Value::Number(number) if is_named && found.len() < MAX_PASSING => found.push(number.to_string()),
-        Value::String(text) => nested(text).iter().for_each(|value| find_secrets(value, false, found)),
-        Value::Array(items) => items.iter().for_each(|item| find_secrets(item, is_named, found)),
+        Value::String(text) if layers > 0 => {
+            nested(text).iter().for_each(|value| add_secrets(value, false, layers - 1, found))
+        }
+        Value::Array(items) => items.iter().for_each(|item| add_secrets(item, is_named, layers, found)),
         Value::Object(members) => {
-            members.iter().for_each(|(key, member)| find_secrets(member, is_named || hides(value, key), found));
+            members.iter().for_each(|(key, member)| add_secrets(member, is_named || hides(value, key), layers, found));
         }
         _ => {}
     }
@@ -151,7 +140,7 @@ impl Masker {
     }
 
     /// Where the credentials that it knows stand in `text`.
-    pub(crate) fn known<'a>(&'a self, text: &'a str) -> impl Iterator<Item = std::ops::Range<usize>> {
+    pub(crate) fn known<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> {
         let known = self.credentials.iter().flat_map(move |known| known.find_iter(text)).map(|found| found.range());
         known.chain(
             self.passing.iter().flat_map(|secret| text.match_indices(secret)).map(|(at, found)| at..at + found.len()),
@@ -160,25 +149,42 @@ impl Masker {
 
     /// Masks `json`, whose parsed form is `value`. What holds no secret keeps its bytes.
     pub fn json<'a>(&self, json: &'a str, value: &Value) -> Cow<'a, str> {
-        if self.has_secret(value) {
-            self.rewrite(json, value).unwrap_or_else(|| json::quote(MASK)).into()
+        self.layer(json, value, LAYERS)
+    }
+
+    /// What lies more than `layers` deep is masked whole.
+    fn layer<'a>(&self, json: &'a str, value: &Value, layers: u8) -> Cow<'a, str> {
+        if self.has_secret(value, layers) {
+            self.rewrite(json, value, layers).unwrap_or_else(|| json::quote(MASK)).into()
         } else {
             json.into()
         }
     }
 
-    /// Whether a text is prose that it would not change.
+    /// True only if it would not change the text. It errs on the other side, and is quick.
     pub(crate) fn leaves(&self, sketch: &Sketch) -> bool {
-        !json::may_be_structure(sketch.text)
-            && self.known(sketch.text).next().is_none()
-            && secrets::find_in(sketch).is_empty()
+        let (text, found) = (sketch.text, secrets::find_in(sketch));
+        let hides_behind_escapes = || {
+            let mut is_found = false;
+            json::walk(text, |scalar| {
+                is_found =
+                    is_found || json::has_escapes(scalar.json) && self.has_secret(&scalar.text().into(), LAYERS - 1);
+                None
+            });
+            is_found
+        };
+        // A number can be spelt in several ways.
+        let may_hide =
+            || found.may_have_names || !self.passing.is_empty() || json::has_escapes(text) && hides_behind_escapes();
+        text.len() >= secrets::SHORT
+            && found.spans.is_empty()
+            && self.known(text).next().is_none()
+            && !(json::may_be_structure(text) && may_hide())
     }
 
-    /// Whether it would not change `json`, given that it [leaves](Self::leaves) the strings at `places`, which are in order.
-    pub(crate) fn leaves_the_rest(&self, json: &str, places: &[usize]) -> bool {
-        let mut places = places.iter().peekable();
-        let rest = json::walk(json, |scalar| places.next_if_eq(&&scalar.place()).map(|_| "null".into()));
-        rest.and_then(|rest| nested(&rest)).is_some_and(|rest| !self.has_secret(&rest))
+    /// The same for `json`, given that it [leaves](Self::leaves) the values at `spans`.
+    pub(crate) fn leaves_the_rest(&self, json: &str, spans: Vec<(Range<usize>, ())>) -> bool {
+        nested(&splice(json, spans, |_, ()| "null".into())).is_some_and(|rest| !self.has_secret(&rest, LAYERS))
     }
 
     fn text_has_secret(&self, text: &str) -> bool {
@@ -188,36 +194,40 @@ impl Masker {
                 || self.passing.iter().any(|secret| text.contains(secret)))
     }
 
-    fn has_secret(&self, value: &Value) -> bool {
+    fn has_secret(&self, value: &Value, layers: u8) -> bool {
         match value {
             Value::String(text) => {
-                self.text_has_secret(text) || nested(text).is_some_and(|value| self.has_secret(&value))
+                self.text_has_secret(text)
+                    || nested(text).is_some_and(|value| layers == 0 || self.has_secret(&value, layers - 1))
             }
             Value::Number(number) => !self.passing.is_empty() && self.passing.contains(&number.to_string()),
-            Value::Array(items) => items.iter().any(|item| self.has_secret(item)),
+            Value::Array(items) => items.iter().any(|item| self.has_secret(item, layers)),
             Value::Object(members) => {
                 names_a_secret(value)
-                    || members
-                        .iter()
-                        .any(|(key, value)| is_secret_name(key) || self.text_has_secret(key) || self.has_secret(value))
+                    || members.iter().any(|(key, value)| {
+                        is_secret_name(key) || self.text_has_secret(key) || self.has_secret(value, layers)
+                    })
             }
             _ => false,
         }
     }
 
     /// `None` where the whole value must go.
-    fn rewrite(&self, json: &str, value: &Value) -> Option<String> {
+    fn rewrite(&self, json: &str, value: &Value, layers: u8) -> Option<String> {
         match value {
-            Value::String(text) => Some(json::quote(&self.excerpt(text, usize::MAX).0)),
-            Value::Array(values) => {
-                Some(json::list(json::items(json).into_iter().zip(values).map(|(item, value)| self.json(item, value))))
-            }
+            Value::String(text) => Some(json::quote(&match nested(text) {
+                Some(value) => self.layer(text, &value, layers.checked_sub(1)?),
+                None => self.text(text),
+            })),
+            Value::Array(values) => Some(json::list(
+                json::items(json).into_iter().zip(values).map(|(item, value)| self.layer(item, value, layers)),
+            )),
             _ => {
                 let mut object = Object::parse(json).ok()?;
                 object.retain(|key| !self.text_has_secret(key));
 
                 object.edit(|key, json| match value.get(key) {
-                    Some(member) if !hides(value, key) => Some(self.json(json, member).into_owned()),
+                    Some(member) if !hides(value, key) => Some(self.layer(json, member, layers).into_owned()),
                     _ => Some(json::quote(MASK)),
                 });
                 Some(object.text().into_owned())
@@ -244,7 +254,7 @@ mod tests {
 
     #[test]
     fn a_secret_is_known_by_any_part_of_its_name_or_by_its_neighbour() {
-        let json = r#"{"password2":"x","secret_value":"x","env":[{"name":"DB_PASSWORD","value":"x"}],"run":"db --password x -v"}"#;
+        let json = r#"{"password2":"x","a_p_i_key":"x","secret_value":"x","env":[{"name":"DB_PASSWORD","value":"x"}],"run":"db --password x -v"}"#;
         assert_eq!(masked(json), json.replace('x', MASK));
     }
 
@@ -272,7 +282,7 @@ mod tests {
     #[test]
     fn the_secrets_of_a_call_are_masked_however_they_come_back() {
         let mut secrets = Vec::new();
-        find_secrets(&serde_json::json!({"credentials": {"key": "one-ä\"two"}, "pwd": 918273645}), false, &mut secrets);
+        find_secrets(&serde_json::json!({"credentials": {"key": "one-ä\"two"}, "pwd": 918273645}), &mut secrets);
         let echo = r#"{"text":"no one-ä\"two or one-\\u00e4\\\"two","pin":918273645,"n":7}"#;
         assert_eq!(
             Masker::default().and(&secrets).excerpt(echo, 1000).0,
@@ -304,9 +314,11 @@ mod tests {
     #[test]
     fn a_long_password_or_an_aligned_value_is_masked_in_a_long_text_too() {
         let prose = "and so on ".repeat(40);
-        for line in
-            [format!("postgres://app:{}@db/x", "Leak".repeat(100)), format!("api_key{}= Leak123", " ".repeat(90))]
-        {
+        for line in [
+            format!("postgres://app:{}@db/x", "Leak".repeat(100)),
+            format!("api_key{}= Leak123", " ".repeat(90)),
+            format!("name: DB_PASSWORD\n{}value: Leak123", " ".repeat(20)),
+        ] {
             for json in
                 [serde_json::json!([line, prose]), serde_json::json!({"text": format!("{prose}{line} {prose}")})]
             {

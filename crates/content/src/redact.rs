@@ -26,6 +26,8 @@ pub struct Redactor {
     /// Each with its keys, of which `*` stands for any.
     fields: Vec<(String, Vec<String>)>,
     named: Vec<(String, regex::Regex)>,
+    /// One of the `patterns` is.
+    pub(crate) is_anchored: bool,
 }
 
 macro_rules! pattern {
@@ -103,6 +105,7 @@ impl Detector {
         let (text, mut regions) = (sketch.text, Vec::new());
         let Some(pattern) = self.pattern() else {
             let found = secrets::find_in(sketch)
+                .spans
                 .iter()
                 .filter(|span| !is_cursor(part(text, span.start.saturating_sub(32)..span.start)));
             return spans.extend(found.map(|span| (span.clone(), self.name())));
@@ -161,6 +164,7 @@ impl Redactor {
 
     pub fn add_pattern(&mut self, name: &str, pattern: &str) -> Result<(), String> {
         self.patterns.push((name.into(), crate::screen::own_pattern(pattern, false)?));
+        self.is_anchored |= crate::screen::is_anchored(pattern);
         Ok(())
     }
 
@@ -202,9 +206,9 @@ impl Redactor {
         spans
     }
 
-    /// Whether it can find something in JSON that the text alone does not show.
-    pub(crate) fn reads_keys(&self) -> bool {
-        !self.fields.is_empty() || self.detectors.contains(&Detector::Secrets)
+    /// Whether it may find something by the keys of a text that is JSON.
+    pub(crate) fn reads_keys(&self, sketch: &Sketch) -> bool {
+        self.has_fields() || self.detectors.contains(&Detector::Secrets) && secrets::find_in(sketch).may_have_names
     }
 
     /// The name under which the value at `path` is redacted whole.

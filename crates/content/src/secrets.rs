@@ -11,14 +11,15 @@ use crate::{
 };
 
 /// Group 1, where a pattern has one, is the part to mask. The start of each is known to [`may_be_token`] or [`ANCHORS`].
+/// A token takes the rest of its run, or the search for the first shape would read that again after each match.
 const SHAPES: &[&str] = &[
     r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"pawl_[a-z]+_[\w.-]{20,}",
-    r"(?:AKIA|ASIA)[0-9A-Z]{16}",
-    r"gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|npm_\w{30,}|hf_\w{30,}",
-    r"\bsk-[\w-]{20,}|[sr]k_(?:live|test)_\w{16,}|whsec_\w{20,}",
+    r"(?:AKIA|ASIA)[0-9A-Z]{16}[\w-]*",
+    r"(?:gh[pousr]|github_pat|npm|hf)_\w{30}[\w-]*|glpat-[\w-]{20,}",
+    r"\bsk-[\w-]{20,}|(?:[sr]k_(?:live|test)_\w{16}|whsec_\w{20})[\w-]*",
     r"xox[abeprs]-[\w-]{10,}",
-    r"AIza[\w-]{35}",
+    r"AIza[\w-]{35,}",
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?u:(?s).*?)(?:-----END [A-Z ]*PRIVATE KEY-----|$)",
 ];
 const SHAPES_IN_CONTEXT: &[&str] = &[
@@ -37,12 +38,19 @@ static PATTERNS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(&format!("(?-u){}", [SHAPES, SHAPES_IN_CONTEXT].concat().join("|"))).expect("valid patterns")
 });
 
+/// Every secret's name holds one of these.
+const IN_NAMES: [&str; 11] =
+    ["pass", "pwd", "p_w_d", "secr", "toke", "cred", "key", "authoriz", "cookie", "密码", "口令"];
+
 /// Every shape that need not be a long run has one of these near its start.
-static ANCHORS: LazyLock<Anchors> = LazyLock::new(|| {
-    Anchors::new(&[
-        "pass", "pwd", "secr", "toke", "cred", "key", "authoriz", "cookie", "bearer", "xox", "://", "-----b", "密码",
-        "口令",
-    ])
+static ANCHORS: LazyLock<Anchors> =
+    LazyLock::new(|| Anchors::new(&[IN_NAMES.as_slice(), &["bearer", "xox", "://", "-----b"]].concat()));
+
+#[expect(clippy::expect_used, reason = "the pattern is a constant, and the tests compile it")]
+static NAME: LazyLock<Regex> = LazyLock::new(|| {
+    let anywhere = "passw(?:or)?d|passphrase|secret";
+    let ending = "pwd|p_w_d|token|(?:api|a_p_i|access|private)[_ -]*key|authorization|credentials?|cookie";
+    Regex::new(&format!("(?i-u:{anywhere}|(?:{ending})[_ -]*$)|密码|口令")).expect("a valid pattern")
 });
 
 /// Below this, the patterns themselves are quicker than a sketch.
@@ -50,23 +58,34 @@ pub(crate) const SHORT: usize = 256;
 /// The most spaces between a name and its value.
 const MAX_PADDING: usize = 256;
 
+pub(crate) struct Secrets {
+    pub(crate) spans: Vec<Range<usize>>,
+    /// Without this, no part of the text is a secret's name, even once its escapes are read.
+    pub(crate) may_have_names: bool,
+}
+
+/// Whether a value under this key or header name is a secret.
+pub fn is_secret_name(name: &str) -> bool {
+    NAME.is_match(name)
+}
+
 pub(crate) fn is_in(text: &str) -> bool {
     if text.len() < SHORT { PATTERNS.is_match(text) } else { !find(text).is_empty() }
 }
 
 pub(crate) fn find(text: &str) -> Vec<Range<usize>> {
-    if text.len() < SHORT { find_slowly(text) } else { search(&Sketch::of(text)) }
+    if text.len() < SHORT { find_slowly(text) } else { search(&Sketch::of(text)).spans }
 }
 
 pub(crate) fn find_slowly(text: &str) -> Vec<Range<usize>> {
     PATTERNS.captures_iter(text).filter_map(|found| Some(found.iter().flatten().last()?.range())).collect()
 }
 
-pub(crate) fn find_in<'a>(sketch: &'a Sketch) -> &'a [Range<usize>] {
+pub(crate) fn find_in<'a>(sketch: &'a Sketch) -> &'a Secrets {
     sketch.secrets.get_or_init(|| search(sketch))
 }
 
-fn search(sketch: &Sketch) -> Vec<Range<usize>> {
+fn search(sketch: &Sketch) -> Secrets {
     let (text, mut near) = (
         sketch.text,
         Vec::from_iter(
@@ -77,10 +96,13 @@ fn search(sketch: &Sketch) -> Vec<Range<usize>> {
                 .map(|run| run.start.saturating_sub(1)..run.end + 1),
         ),
     );
-    ANCHORS.each(&sketch.lower, |_, at| {
+    let mut may_have_names = text.contains(r"\u");
+    ANCHORS.each(&sketch.lower, |anchor, at| {
+        may_have_names |= anchor < IN_NAMES.len();
         let (before, from) = sketch.lower.split_at(at);
         // A name counts only as a flag, or before a colon or an equals sign, which may be aligned with others.
-        let padding = from.iter().skip(31).take(MAX_PADDING).take_while(|&&byte| byte == b' ').count();
+        let mut solid = from.iter().take(32 + MAX_PADDING).enumerate().filter(|(_, byte)| !byte.is_ascii_whitespace());
+        let padding = solid.nth(31).map_or(MAX_PADDING, |(end, _)| end - 31);
         let assigns = from.iter().take(32 + padding).any(|byte| matches!(byte, b':' | b'=' | 0x9a))
             || before.iter().rev().take(6).any(|&byte| byte == b'-');
         // A password in a URL is one only by the `@` after it.
@@ -103,7 +125,7 @@ fn search(sketch: &Sketch) -> Vec<Range<usize>> {
             from = done;
         }
     }
-    spans
+    Secrets { spans, may_have_names }
 }
 
 /// Paths and long names are passed over.

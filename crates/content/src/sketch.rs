@@ -2,7 +2,9 @@
 
 use std::{cell::OnceCell, ops::Range};
 
-use wide::i8x16;
+use fearless_simd::{mask8x64, prelude::*, u8x64};
+
+use crate::secrets::Secrets;
 
 /// The shortest stretch without spaces that can be a token of a known shape, or a phrase in Base64.
 const LONG_RUN: usize = 20;
@@ -11,7 +13,7 @@ const SHORTEST_NUMBER: usize = 9;
 
 /// 64 bytes of a text. Its classes come as one bit a byte.
 #[derive(Clone, Copy)]
-pub(crate) struct Block([i8x16; 4]);
+pub(crate) struct Block<S: Simd>(u8x64<S>);
 
 pub(crate) struct Sketch<'a> {
     pub(crate) text: &'a str,
@@ -25,65 +27,63 @@ pub(crate) struct Sketch<'a> {
     pub(crate) country_codes: Vec<usize>,
     pub(crate) is_ascii: bool,
     /// Once they have been looked for.
-    pub(crate) secrets: OnceCell<Vec<Range<usize>>>,
+    pub(crate) secrets: OnceCell<Secrets>,
 }
 
-impl Block {
-    #[inline(always)]
-    fn of(bytes: &[u8; 64]) -> Self {
-        Self(bytemuck::cast(*bytes))
-    }
-
-    /// Gives `see` each block with its offset, until it returns false. The last is filled up with spaces.
-    #[inline(always)]
-    pub(crate) fn each(text: &[u8], mut see: impl FnMut(usize, Self) -> bool) {
-        let ((whole, rest), mut last) = (text.as_chunks::<64>(), [b' '; 64]);
+/// Runs `$body` for each block of `$text`, at offset `$at`, with the widest instructions that this processor has.
+/// The last block is filled up with spaces.
+macro_rules! each_block {
+    ($text:expr, |$at:pat_param, $block:ident| $body:block) => {{
+        let ((whole, rest), mut last) = ($text.as_chunks::<64>(), [b' '; 64]);
         last.get_mut(..rest.len()).unwrap_or_default().copy_from_slice(rest);
-        for index in 0..text.len().div_ceil(64) {
-            if !see(64 * index, Self::of(whole.get(index).unwrap_or(&last))) {
-                return;
-            }
-        }
+        fearless_simd::dispatch!(fearless_simd::Level::new(), simd => for index in 0..$text.len().div_ceil(64) {
+            let ($at, $block) = (64 * index, $crate::sketch::Block::of(simd, whole.get(index).unwrap_or(&last)));
+            $body
+        })
+    }};
+}
+pub(crate) use each_block;
+
+impl<S: Simd> Block<S> {
+    #[inline(always)]
+    pub(crate) fn of(simd: S, bytes: &[u8; 64]) -> Self {
+        Self(u8x64::load_array_ref(simd, bytes))
     }
 
     /// The bytes from `first` to `last`.
     #[inline(always)]
     pub(crate) fn within(self, first: u8, last: u8) -> u64 {
-        self.bits(|lane| within(lane, first, last))
+        self.mask(first, last).to_bitmask()
     }
 
     #[inline(always)]
     pub(crate) fn non_ascii(self) -> u64 {
-        self.bits(|lane| lane)
+        self.0.cast_signed().simd_lt(0).to_bitmask()
     }
 
     #[inline(always)]
-    fn bits(self, class: impl Fn(i8x16) -> i8x16) -> u64 {
-        let ([a, b, c, d], bits) = (self.0, |lane| u64::from(class(lane).to_bitmask()));
-        bits(a) | bits(b) << 16 | bits(c) << 32 | bits(d) << 48
+    fn numeric(self) -> u64 {
+        (self.mask(b'(', b'9') | self.0.simd_eq(b' ')).to_bitmask()
     }
-}
 
-#[inline(always)]
-fn within(lane: i8x16, first: u8, last: u8) -> i8x16 {
-    // Shifted so that `first` is the lowest signed byte, one comparison does for both ends.
-    let shifted = lane + i8x16::splat(0x80u8.wrapping_sub(first).cast_signed());
-    shifted.simd_lt(i8x16::splat((last - first + 1).wrapping_add(0x80).cast_signed()))
+    #[inline(always)]
+    fn mask(self, first: u8, last: u8) -> mask8x64<S> {
+        // Shifted so that `first` is the lowest signed byte, one comparison does for both ends.
+        (self.0 + 0x80u8.wrapping_sub(first)).cast_signed().simd_lt((last - first + 1).wrapping_add(0x80).cast_signed())
+    }
 }
 
 impl<'a> Sketch<'a> {
     pub(crate) fn of(text: &'a str) -> Self {
         let (bytes, mut lower) = (text.as_bytes(), Vec::with_capacity(text.len() + 64));
         let (mut long_runs, mut numbers, mut country_codes) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut high, mut last_solid, mut last_digits) = (i8x16::splat(0), 0, 0);
-        Block::each(bytes, |at, block| {
-            let [a, b, c, d] = block.0;
-            let lowered = |lane| lane | (within(lane, b'A', b'Z') & i8x16::splat(0x20));
-            let small = Block([lowered(a), lowered(b), lowered(c), lowered(d)]);
-            lower.extend_from_slice(bytemuck::bytes_of(&small.0));
-            high |= a | b | c | d;
+        let (mut high, mut last_solid, mut last_digits) = (0, 0, 0);
+        each_block!(bytes, |at, block| {
+            let small = Block(block.mask(b'A', b'Z').select(block.0 | 0x20, block.0));
+            lower.extend_from_slice(small.0.as_array());
+            high |= block.non_ascii();
 
-            let solid = small.bits(|lane| within(lane, b'_', b'z') | within(lane, b'+', b'9'));
+            let solid = (small.mask(b'_', b'z') | small.mask(b'+', b'9')).to_bitmask();
             let long = [1, 2, 4, 8, LONG_RUN - 16]
                 .into_iter()
                 .fold(joined(solid, std::mem::replace(&mut last_solid, solid)), |run, shift| run & run << shift);
@@ -92,29 +92,19 @@ impl<'a> Sketch<'a> {
             let digits = block.within(b'0', b'9');
             let digits = joined(digits, std::mem::replace(&mut last_digits, digits));
             if digits >> 64 != 0 {
-                let before = bytes.split_at(at).0.last_chunk().map_or(Block::of(&[0; 64]), Block::of);
-                let numeric = |lane: i8x16| within(lane, b'(', b'9') | lane.simd_eq(i8x16::splat(b' '.cast_signed()));
+                let before = Block::of(block.0.simd, bytes.split_at(at).0.last_chunk().unwrap_or(&[0; 64]));
                 let long = [1, 2, 4, SHORTEST_NUMBER - 8]
                     .into_iter()
-                    .fold(joined(block.bits(numeric), before.bits(numeric)), |run, shift| run & run << shift);
+                    .fold(joined(block.numeric(), before.numeric()), |run, shift| run & run << shift);
                 add_runs(&mut numbers, bytes, at, long & digits, is_numeric);
                 let capitals = joined(block.within(b'A', b'Z'), before.within(b'A', b'Z'));
                 each_bit(((digits & digits << 1 & capitals << 2 & capitals << 3) >> 64) as u64, |end| {
                     country_codes.push(at + end - 3)
                 });
             }
-            true
         });
         lower.truncate(text.len());
-        Self {
-            text,
-            lower,
-            long_runs,
-            numbers,
-            country_codes,
-            is_ascii: high.to_bitmask() == 0,
-            secrets: OnceCell::new(),
-        }
+        Self { text, lower, long_runs, numbers, country_codes, is_ascii: high == 0, secrets: OnceCell::new() }
     }
 }
 
@@ -125,7 +115,7 @@ fn joined(bits: u64, last: u64) -> u128 {
 }
 
 #[inline(always)]
-fn each_bit(mut bits: u64, mut see: impl FnMut(usize)) {
+pub(crate) fn each_bit(mut bits: u64, mut see: impl FnMut(usize)) {
     while bits != 0 {
         see(bits.trailing_zeros() as usize);
         bits &= bits - 1;

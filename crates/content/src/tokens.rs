@@ -1,6 +1,6 @@
 //! How many tokens a model would make of a text, from one pass over its bytes.
 
-use crate::sketch::Block;
+use crate::sketch::each_block;
 
 /// Weights are in hundredths of a token.
 const SCALE: u64 = 100;
@@ -19,9 +19,8 @@ pub fn high(estimate: u64) -> u64 {
 /// [`high`], with room for the tokenizers that give each digit a token, and a Chinese character up to two.
 pub fn ceiling(text: &[u8]) -> u64 {
     let mut more = 0;
-    Block::each(text, |_, block| {
+    each_block!(text, |_, block| {
         more += u64::from(50 * block.within(b'0', b'9').count_ones() + 30 * block.non_ascii().count_ones());
-        true
     });
     high(estimate(text)) + more / SCALE
 }
@@ -44,7 +43,7 @@ pub fn head(text: &str, tokens: u64) -> &str {
 /// Gives `add` the offset and the weight of each block, until it returns false.
 fn weigh(text: &[u8], mut add: impl FnMut(usize, u64) -> bool) {
     let mut last = [0u64; 4];
-    Block::each(text, |at, block| {
+    each_block!(text, |at, block| {
         let (small, capital, digit) = (block.within(b'a', b'z'), block.within(b'A', b'Z'), block.within(b'0', b'9'));
         let (letter, wide) = (small | capital, block.non_ascii());
         let mark = block.within(b'!', b'~') & !letter & !digit;
@@ -57,6 +56,8 @@ fn weigh(text: &[u8], mut add: impl FnMut(usize, u64) -> bool) {
         // Each word, number and run of marks costs most of a token. So does each hump of a name, or of Base64.
         let begins = letter & !after_letter | digit & !after_digit | mark & !after_mark | capital & after_small;
         let weight = 82 * count(begins) + 23 * count(digit | wide | capital) + 4 * 64.min(text.len() - at) as u64;
-        add(at, weight)
+        if !add(at, weight) {
+            break;
+        }
     });
 }

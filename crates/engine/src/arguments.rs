@@ -49,7 +49,7 @@ impl<'a> Arguments<'a> {
         let masked = match (&parsed, masker) {
             (Ok(value), Some(masker)) => match masker.json(text, value) {
                 Cow::Owned(_) => {
-                    content::find_secrets(value, false, &mut secrets);
+                    content::find_secrets(value, &mut secrets);
                     masker.and(&secrets).json(text, value)
                 }
                 untouched => untouched,
@@ -100,7 +100,7 @@ impl<'a> Arguments<'a> {
         drop(object);
         self.digest = None;
         let set = Value::Object(set);
-        content::find_secrets(&set, false, &mut self.secrets);
+        content::find_secrets(&set, &mut self.secrets);
         (self.sent, self.masked_set_args) =
             (sent.into(), masker.and(&self.secrets).json(&set.to_string(), &set).into_owned());
     }

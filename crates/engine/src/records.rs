@@ -18,7 +18,7 @@ const MAX_ARGUMENTS: usize = 64 << 10;
 /// Of longer arguments, a value is kept whole if it is no longer than this.
 const SHORT_VALUE: usize = 1024;
 const MAX_CLAIMS: usize = 8 << 10;
-const MAX_RESULT: usize = 256 << 10;
+pub(crate) const MAX_RESULT: usize = 256 << 10;
 const MAX_ID: usize = 256;
 
 /// Where records go.
@@ -99,11 +99,11 @@ pub(crate) fn outcome(call: Uuid, began_us: i64, status: Status) -> Outcome {
     }
 }
 
-/// Without a `masker`, the text is known to hold no secret.
+/// Without a `masker`, the text is known to fit, and to hold no secret.
 pub(crate) fn add_result(outcome: &mut Outcome, text: &str, form: &str, masker: Option<&Masker>) {
     let (masked, is_whole) = match masker {
         Some(masker) => masker.excerpt(content::head(text, 2 * MAX_RESULT), MAX_RESULT),
-        None => (content::head(text, MAX_RESULT).into(), text.len() <= MAX_RESULT),
+        None => (text.into(), true),
     };
     (outcome.result, outcome.result_form) = (masked.into_owned(), if is_whole { form } else { api::form::CUT }.into());
 }

@@ -54,7 +54,7 @@ impl Ticket {
             self.sampling.keeps(result.is_error, outcome.duration_us).then(|| revision.masker.and(&self.secrets));
         let cleaner = Cleaner {
             credentials: Some(&credentials),
-            recorder: recorder.as_deref(),
+            recorder: recorder.as_deref().filter(|_| payload.len() <= records::MAX_RESULT),
             fits_schema: fits.as_ref().map(|fits| fits as _),
             ..cleaner(revision, settings, self.returns, &self.tool)
         };

@@ -4,6 +4,7 @@ mod boundary;
 mod schema;
 mod shorten;
 pub mod summary;
+mod survey;
 mod text;
 
 use std::{borrow::Cow, sync::LazyLock};
@@ -17,7 +18,7 @@ use crate::{
     json::{self, Object, Scalar},
     secrets,
     sketch::Sketch,
-    tokens,
+    span_in, tokens,
 };
 
 /// What each of Pawlgate's masks holds, after one of [`MASK_VERBS`].
@@ -66,6 +67,8 @@ pub struct Findings {
     pub needs_no_masking: bool,
     /// The latest object whose `name` or `key` was that of a secret, so that its `value` is one.
     named_a_secret: Option<usize>,
+    /// How many texts that are JSON lie around the one that is being cleaned.
+    layers: u8,
 }
 
 /// The first of Pawlgate's own masks in `text`: what it says was done.
@@ -86,9 +89,9 @@ impl Cleaner<'_> {
             let cleaned = match form {
                 Form::Result => self.result(payload, findings),
                 // Its code is the protocol's.
-                Form::Error => {
-                    json::walk(payload, |scalar| self.scalar(&scalar, 1, findings).filter(|_| !scalar.is_at(&["code"])))
-                }
+                Form::Error => json::walk(payload, |scalar| {
+                    self.scalar(&scalar, 1, None, findings).filter(|_| !scalar.is_at(&["code"]))
+                }),
                 Form::Raw => self.text(payload, findings),
             };
             text = cleaned.map_or(text, Cow::Owned);
@@ -126,41 +129,42 @@ impl Cleaner<'_> {
     fn result(&self, payload: &str, findings: &mut Findings) -> Option<String> {
         // After a redaction, this is no longer the payload that is recorded.
         let (recorder, mut plain) = (self.recorder.filter(|_| findings.redactions == 0), Vec::new());
+        let structured = Object::split(payload).ok().and_then(|result| result.borrow(STRUCTURED));
+        let structured = structured.filter(|json| json::may_be_structure(json)).map(Sketch::of);
+        let leads = structured.as_ref().map(|sketch| self.survey(sketch).leads(sketch));
+        let left = structured.iter().filter(|sketch| recorder.is_some_and(|it| it.leaves(sketch)));
+        plain.extend(left.map(|sketch| (span_in(payload, sketch.text), ())));
         let cleaned = json::walk(payload, |scalar| {
+            if scalar.path.first().is_some_and(|key| key == STRUCTURED) {
+                return match &leads {
+                    Some(leads) => self.scalar(&scalar, 1, Some(leads.as_ref()?), findings),
+                    None => self.scalar(&scalar, 1, None, findings),
+                };
+            }
             let Some(recorder) = recorder.filter(|_| scalar.json.len() > secrets::SHORT && is_text(&scalar)) else {
                 return self.in_result(&scalar, findings);
             };
             let text = scalar.text();
             let sketch = Sketch::of(&text);
-            plain.extend(recorder.leaves(&sketch).then(|| scalar.place()));
+            plain.extend(recorder.leaves(&sketch).then(|| (span_in(payload, scalar.json), ())));
             self.sketched(&sketch, findings).map(|cleaned| json::quote(&cleaned))
         });
-        findings.needs_no_masking = !plain.is_empty() && recorder.is_some_and(|it| it.leaves_the_rest(payload, &plain));
+        findings.needs_no_masking = !plain.is_empty() && recorder.is_some_and(|it| it.leaves_the_rest(payload, plain));
         cleaned
     }
 
     fn in_result(&self, scalar: &Scalar, findings: &mut Findings) -> Option<String> {
-        if !scalar.is_key
-            && scalar.path.last().is_some_and(|key| key == "blob")
-            && scalar.path.first().is_some_and(|key| key != STRUCTURED)
-        {
+        if !scalar.is_key && scalar.path.last().is_some_and(|key| key == "blob") {
             let text = String::from_utf8(STANDARD.decode(&*scalar.text()).ok()?).ok()?;
             return self.text(&text, findings).map(|cleaned| json::quote(&STANDARD.encode(cleaned)));
         }
-        match scalar.path.first().map(AsRef::as_ref) {
-            Some(STRUCTURED) => self.scalar(scalar, 1, findings),
-            // Pictures and sound, and what the protocol reads.
-            _ if scalar.is_key
-                || !scalar.is_string()
-                || scalar.is_at(&["content", "data"])
-                || scalar.is_at(&["content", "type"])
-                || scalar.is_at(&["messages", "content", "data"])
-                || scalar.is_at(&["requestState"]) =>
-            {
-                None
-            }
-            _ => self.text(&scalar.text(), findings).map(|cleaned| json::quote(&cleaned)),
+        // Pictures and sound, and what the protocol reads.
+        let unread =
+            [&["content", "data"][..], &["content", "type"], &["messages", "content", "data"], &["requestState"]];
+        if scalar.is_key || !scalar.is_string() || unread.iter().any(|path| scalar.is_at(path)) {
+            return None;
         }
+        self.text(&scalar.text(), findings).map(|cleaned| json::quote(&cleaned))
     }
 }
 

@@ -4,11 +4,14 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{Cleaner, Findings, SIGNATURE};
+use super::{
+    Cleaner, Findings, SIGNATURE,
+    survey::{Leads, Survey},
+};
 use crate::{
-    head,
+    head, is_secret_name,
     json::{self, Scalar},
-    mask::{holds_name, holds_value, is_secret_name},
+    mask::{LAYERS, holds_name, holds_value},
     sketch::Sketch,
     splice,
 };
@@ -44,38 +47,39 @@ impl Cleaner<'_> {
     }
 
     pub(super) fn sketched(&self, sketch: &Sketch, findings: &mut Findings) -> Option<String> {
-        let text = sketch.text;
-        let spans = self.redactor.map(|redactor| redactor.spans(sketch)).unwrap_or_default();
-        let passages = self.screen.map(|screen| screen.passages(sketch)).unwrap_or_default();
-        let may_hide_more = self
-            .redactor
-            .is_some_and(|redactor| redactor.reads_keys() || memchr::memchr(b'\\', text.as_bytes()).is_some());
-        if (may_hide_more || !spans.is_empty() || !passages.is_empty()) && json::is_structure(text) {
-            return json::walk(text, |scalar| self.scalar(&scalar, 0, findings));
+        let (text, survey) = (sketch.text, self.survey(sketch));
+        let leads = survey.leads(sketch)?;
+        if findings.layers < LAYERS && json::is_structure(text) {
+            findings.layers += 1;
+            let cleaned = json::walk(text, |scalar| self.scalar(&scalar, 0, Some(&leads), findings));
+            findings.layers -= 1;
+            return cleaned;
         }
+        let Survey { spans, passages, .. } = survey;
         if spans.is_empty() {
             return (!passages.is_empty()).then(|| self.withhold(text, passages, findings));
         }
         let redacted = splice(text, spans, |_, name| mask(name, findings));
         // Found again, so that no passage is quoted with what was redacted in it.
         let passages =
-            self.screen.filter(|_| !passages.is_empty()).map(|screen| screen.passages(&Sketch::of(&redacted)));
+            self.screen.filter(|_| !passages.is_empty()).map(|screen| screen.passages(&Sketch::of(&redacted)).0);
         Some(passages.map(|passages| self.withhold(&redacted, passages, findings)).unwrap_or(redacted))
     }
 
     /// Returns JSON text. The first `skipped` keys of its path are no part of the paths that a policy names.
-    pub(super) fn scalar(&self, scalar: &Scalar, skipped: usize, findings: &mut Findings) -> Option<String> {
-        let path = scalar.path.get(skipped..).filter(|_| !scalar.is_key).unwrap_or_default();
-        let key = path.last().filter(|_| self.redactor.is_some()).map_or("", AsRef::as_ref);
-        if holds_name(key) && is_secret_name(&scalar.text()) {
-            findings.named_a_secret = Some(scalar.holder);
-        }
-        let is_named = holds_value(key) && (findings.named_a_secret == Some(scalar.holder) || is_named_later(scalar));
-        let cleaned =
-            match self.redactor.filter(|_| !path.is_empty()).and_then(|redactor| redactor.field(path, is_named)) {
-                Some(name) => mask(name, findings),
-                None => self.text(&scalar.text(), findings)?,
-            };
+    pub(super) fn scalar(
+        &self,
+        scalar: &Scalar,
+        skipped: usize,
+        leads: Option<&Leads>,
+        findings: &mut Findings,
+    ) -> Option<String> {
+        let by_keys = leads.is_none_or(|leads| leads.reads_keys).then(|| self.field(scalar, skipped, findings));
+        let cleaned = match by_keys.flatten() {
+            Some(name) => mask(name, findings),
+            None if leads.is_some_and(|leads| !leads.point_to(scalar)) => return None,
+            None => self.text(&scalar.text(), findings)?,
+        };
         // Two keys must not become one.
         let distinct = if scalar.is_key {
             format!(
@@ -87,6 +91,17 @@ impl Cleaner<'_> {
             String::new()
         };
         Some(json::quote(&(cleaned + &distinct)))
+    }
+
+    /// The name under which `scalar` is redacted whole, for the keys that lead to it.
+    fn field(&self, scalar: &Scalar, skipped: usize, findings: &mut Findings) -> Option<&str> {
+        let (redactor, path) = (self.redactor?, scalar.path.get(skipped..).filter(|_| !scalar.is_key)?);
+        let key = path.last()?;
+        if holds_name(key) && is_secret_name(&scalar.text()) {
+            findings.named_a_secret = Some(scalar.holder);
+        }
+        redactor
+            .field(path, holds_value(key) && (findings.named_a_secret == Some(scalar.holder) || is_named_later(scalar)))
     }
 
     fn withhold(&self, text: &str, passages: Vec<crate::screen::Hit>, findings: &mut Findings) -> String {

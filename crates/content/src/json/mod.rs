@@ -16,11 +16,20 @@ pub use walk::{Scalar, walk};
 /// The text of a JSON string, or `None` for any other value.
 pub fn string(json: &str) -> Option<Cow<'_, str>> {
     let inner = json.strip_prefix('"')?.strip_suffix('"')?;
-    if memchr::memchr(b'\\', inner.as_bytes()).is_some() {
-        serde_json::from_str(json).ok().map(Cow::Owned)
-    } else {
-        Some(Cow::Borrowed(inner))
-    }
+    if has_escapes(inner) { serde_json::from_str(json).ok().map(Cow::Owned) } else { Some(Cow::Borrowed(inner)) }
+}
+
+pub(crate) fn has_escapes(text: &str) -> bool {
+    find(b'\\', text.as_bytes()).is_some()
+}
+
+/// Most strings are keys, which end before `memchr` has begun.
+#[inline]
+fn find(byte: u8, bytes: &[u8]) -> Option<usize> {
+    let (near, far) = bytes.split_at(bytes.len().min(16));
+    near.iter()
+        .position(|&it| it == byte)
+        .or_else(|| (!far.is_empty()).then(|| Some(near.len() + memchr::memchr(byte, far)?))?)
 }
 
 /// `text` as a JSON string.
@@ -39,7 +48,13 @@ pub fn fold_case(key: &str) -> Cow<'_, str> {
 
 /// Whether `text` is a JSON object or list.
 pub fn is_structure(text: &str) -> bool {
-    may_be_structure(text) && serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok()
+    may_be_structure(text) && (is_plainly_valid(text) || serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
+}
+
+/// Several times as quick as serde over long strings, but false for deep nesting and for lone surrogates.
+fn is_plainly_valid(text: &str) -> bool {
+    let mut reader = jiter::Jiter::new(text.as_bytes());
+    reader.next_skip().and_then(|()| reader.finish()).is_ok()
 }
 
 pub(crate) fn may_be_structure(text: &str) -> bool {

@@ -21,14 +21,18 @@ pub struct Object<'a> {
 
 impl<'a> Object<'a> {
     pub fn parse(json: &'a str) -> serde_json::Result<Self> {
+        if super::is_plainly_valid(json) { Self::split(json) } else { Self::parse_slowly(json) }
+    }
+
+    /// It takes any depth, and names what is wrong.
+    fn parse_slowly(json: &'a str) -> serde_json::Result<Self> {
         let mut deserializer = serde_json::Deserializer::from_str(json);
         let members = deserializer.deserialize_map(MembersVisitor)?;
         deserializer.end()?;
         Self::of(members, json)
     }
 
-    /// [`Self::parse`] for a text that is known to be valid JSON, such as a member of another object. It reads strings
-    /// several times as fast.
+    /// [`Self::parse`] for a text that is known to be valid JSON, such as a member of another object.
     pub fn split(json: &'a str) -> serde_json::Result<Self> {
         let members = || {
             let (mut rest, mut members) =
@@ -42,7 +46,7 @@ impl<'a> Object<'a> {
             }
             Some(members)
         };
-        members().map_or_else(|| Self::parse(json), |members| Self::of(members, json))
+        members().map_or_else(|| Self::parse_slowly(json), |members| Self::of(members, json))
     }
 
     fn of(members: Members<'a>, json: &'a str) -> serde_json::Result<Self> {
@@ -203,7 +207,18 @@ mod tests {
             r#"{"a":1,"\u0061":2}"#,
             r#"{"\ud800":1}"#,
         ] {
-            assert_eq!(members(Object::split(json)), members(Object::parse(json)), "{json}");
+            assert_eq!(members(Object::split(json)), members(Object::parse_slowly(json)), "{json}");
+        }
+        let (mut random, signs) = (fastrand::Rng::with_seed(1), br#"{}[]",:\ uD8e.-+0NI/x"#.iter().chain(b"\n\x0c\0"));
+        let signs = Vec::from_iter(signs);
+        for _ in 0..50_000 {
+            let mut json = br#"{"a":[0,-1.5e3,true,{"b":"c\n\ud83d\ude00"}],"d":null}"#.to_vec();
+            for _ in 0..random.usize(1..3) {
+                let at = random.usize(..json.len());
+                json.splice(at..at + random.usize(..2), random.choice(&signs).filter(|_| random.bool()).map(|it| **it));
+            }
+            let json = str::from_utf8(&json).unwrap();
+            assert_eq!(members(Object::parse(json)), members(Object::parse_slowly(json)), "{json}");
         }
     }
 

@@ -1,5 +1,7 @@
 use std::borrow::Cow;
 
+use crate::sketch::{each_bit, each_block};
+
 /// A key, a string or a number.
 pub struct Scalar<'a, 'p> {
     /// The keys that lead to it. Lists leave no trace here, and a key's own path is that of its object.
@@ -20,11 +22,6 @@ impl<'a> Scalar<'a, '_> {
     /// A string that does not decode, for a lone surrogate, keeps its escapes.
     pub fn text(&self) -> Cow<'a, str> {
         super::string(self.json).unwrap_or_else(|| self.json.trim_matches('"').into())
-    }
-
-    /// Tells it from the others of its text.
-    pub(crate) fn place(&self) -> usize {
-        self.after.len()
     }
 
     pub fn is_at(&self, path: &[&str]) -> bool {
@@ -92,5 +89,30 @@ pub(super) fn value_length(bytes: &[u8]) -> usize {
 
 pub(super) fn string_length(bytes: &[u8]) -> usize {
     let is_escaped = |at: usize| bytes.split_at(at).0.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1;
-    memchr::memchr_iter(b'"', bytes).skip(1).find(|&at| !is_escaped(at)).map_or(bytes.len(), |end| end + 1)
+    let first = bytes.get(1..).and_then(|rest| super::find(b'"', rest)).map_or(bytes.len(), |at| at + 1);
+    let mut end = Some(first).filter(|&at| !is_escaped(at));
+    // JSON within a string has too many quotes to search for each. One after a lone backslash is escaped.
+    if let (None, Some(rest)) = (end, bytes.get(first + 1..)) {
+        each_block!(rest, |offset, block| {
+            let slashes = block.within(b'\\', b'\\');
+            each_bit(block.within(b'"', b'"') & (!(slashes << 1) | slashes << 2 | 0b10), |bit| {
+                end = end.or(Some(first + 1 + offset + bit).filter(|&at| !is_escaped(at)));
+            });
+            if end.is_some() {
+                break;
+            }
+        });
+    }
+    end.map_or(bytes.len(), |end| bytes.len().min(end + 1))
+}
+
+#[cfg(test)]
+#[test]
+fn a_string_ends_at_its_own_quote() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..5000 {
+        let json =
+            super::quote(&String::from_iter((0..random.usize(..200)).filter_map(|_| random.choice(['"', '\\', 'a']))));
+        assert_eq!(string_length(format!(r#"{json},"b\"""#).as_bytes()), json.len(), "{json}");
+    }
 }

@@ -6,7 +6,10 @@ use aho_corasick::{AhoCorasick, MatchKind, packed};
 use memchr::memmem;
 use regex::bytes::Regex;
 
-use super::phrases::{OVERRIDE, Phrase, TERMS};
+use super::{
+    NEAR,
+    phrases::{OVERRIDE, Phrase, TERMS},
+};
 
 /// How far from its anchor a phrase can reach.
 const BEFORE: usize = 96;
@@ -93,9 +96,11 @@ impl Book {
             }
             let (before, from) = (before.split_at(at.saturating_sub(BEFORE)).1, from.get(..AFTER).unwrap_or(from));
             let phrases = self.by_anchor.get(anchor).into_iter().flatten().filter_map(|&index| self.phrases.get(index));
+            let mut is_near = false;
             let hit = phrases.filter(|(phrase, _)| wanted(phrase.name)).find_map(|(phrase, patterns)| {
                 let patterns = patterns.get_or_init(|| Patterns::of(phrase)).as_ref()?;
                 let end = at + patterns.from.shortest_match(from)?;
+                is_near = true;
                 let start =
                     at - patterns.before.as_ref().map_or(Some(0), |pattern| Some(pattern.find(before)?.len()))?;
                 let is_negated = phrase.name == OVERRIDE
@@ -103,7 +108,7 @@ impl Book {
                 (!is_negated).then_some((start..end, phrase.name))
             });
             done = hit.as_ref().map_or(done, |(span, _)| span.end);
-            found.extend(hit);
+            found.extend(hit.or(is_near.then_some((at..at + 1, NEAR))));
         });
     }
 

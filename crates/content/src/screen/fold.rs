@@ -3,7 +3,7 @@
 
 use unicode_normalization::char::{decompose_compatible, is_combining_mark};
 
-use crate::{escape, sketch::Block};
+use crate::{escape, sketch::each_block};
 
 const LOOK_ALIKES: [&str; 2] =
     ["аеорсухіѕјԁһԛԝАВЕКМНОРСТХІЅαονιΑΒΕΖΗΙΚΜΝΟΡΤΥΧıɡ", "aeopcyxisjdhqwABEKMHOPCTXISaoviABEZHIKMNOPTYXig"];
@@ -21,7 +21,7 @@ impl Folded {
     /// `None` if it would be the same.
     pub(super) fn of(original: &str) -> Option<Self> {
         let (mut folded, mut done, mut new) = (Self::default(), 0, String::new());
-        Block::each(original.as_bytes(), |offset, block| {
+        each_block!(original.as_bytes(), |offset, block| {
             // The first bytes of all characters but ASCII and the common Chinese ones, and backslashes.
             let mut starts = block.within(0xc2, 0xe3) | block.within(0xea, 0xf4) | block.within(b'\\', b'\\');
             while starts != 0 {
@@ -34,7 +34,6 @@ impl Folded {
                     folded.shifts.push((folded.text.len(), done));
                 }
             }
-            true
         });
         (done > 0).then(|| Self { text: folded.text + original.get(done..).unwrap_or_default(), ..folded })
     }

@@ -20,6 +20,8 @@ static ENGLISH: LazyLock<Book> = LazyLock::new(|| Book::new(phrases::ENGLISH));
 static TEMPLATE: LazyLock<Book> = LazyLock::new(|| Book::new(phrases::TEMPLATE));
 static CHINESE: LazyLock<Book> = LazyLock::new(|| Book::new(phrases::CHINESE));
 
+/// The name of a place where only what stands before a phrase keeps it from matching.
+const NEAR: &str = "\0near miss";
 const SHORTEST_BASE64: usize = 20;
 /// How often Base64 may be wrapped in Base64.
 const LAYERS: u8 = 2;
@@ -37,6 +39,8 @@ impl Strict {
 pub struct Screen {
     strict: Vec<String>,
     own: Vec<(String, Regex)>,
+    /// One of its `own` is.
+    pub(crate) is_anchored: bool,
 }
 
 /// Where a pattern matched, and its name.
@@ -51,12 +55,14 @@ impl Screen {
     /// `pattern` is a regular expression, in which case does not matter.
     pub fn add_own(&mut self, name: &str, pattern: &str) -> Result<(), String> {
         self.own.push((name.into(), own_pattern(pattern, true)?));
+        self.is_anchored |= is_anchored(pattern);
         Ok(())
     }
 
     /// The name of a pattern that `text` matches, and the passage around it.
     pub fn first<'t>(&self, text: &'t str) -> Option<(&str, &'t str)> {
         self.passages(&(!self.rules_out(text)).then(|| Sketch::of(text))?)
+            .0
             .into_iter()
             .next()
             .map(|(span, name)| (name, part(text, span)))
@@ -79,9 +85,9 @@ impl Screen {
             && ANCHORS.as_ref().is_some_and(|anchors| !anchors.is_match(text))
     }
 
-    /// Each from the start of a sentence that matches to where its instructions seem to end.
-    pub(crate) fn passages(&self, sketch: &Sketch) -> Vec<Hit<'_>> {
-        let mut hits = self.hits(sketch, LAYERS);
+    /// Each from the start of a sentence that matches to where its instructions seem to end. Then the near misses.
+    pub(crate) fn passages(&self, sketch: &Sketch) -> (Vec<Hit<'_>>, Vec<Hit<'_>>) {
+        let (near, mut hits): (_, Vec<_>) = self.hits(sketch, LAYERS).into_iter().partition(|&(_, name)| name == NEAR);
         hits.sort_by_key(|(span, _)| span.start);
         let mut passages = Vec::<Hit>::new();
         for (span, name) in hits {
@@ -90,7 +96,7 @@ impl Screen {
                 passages.push((passage(sketch.text, span, done), name));
             }
         }
-        passages
+        (passages, near)
     }
 
     fn hits(&self, sketch: &Sketch, layers: u8) -> Vec<Hit<'_>> {
@@ -149,7 +155,9 @@ impl Screen {
             let mut pieces = part(sketch.text, run.clone()).split(|char| !is_base64(char)).filter(|piece| {
                 piece.len() >= SHORTEST_BASE64 && piece.bytes().filter(u8::is_ascii_uppercase).nth(3).is_some()
             });
-            let hit = pieces.find_map(|piece| self.hits(&Sketch::of(&decode(piece)?), layers - 1).into_iter().next());
+            let hit = pieces.find_map(|piece| {
+                self.hits(&Sketch::of(&decode(piece)?), layers - 1).into_iter().find(|&(_, name)| name != NEAR)
+            });
             hits.extend(hit.map(|(_, name)| (run, name)));
         }
     }
@@ -166,6 +174,11 @@ pub(crate) fn own_pattern(pattern: &str, ignores_case: bool) -> Result<Regex, St
         },
     )?;
     if regex.is_match("") { Err(format!("`{pattern:.100}` matches every text")) } else { Ok(regex) }
+}
+
+/// Whether `pattern` may match a value alone, and not where it stands in a structure.
+pub(crate) fn is_anchored(pattern: &str) -> bool {
+    syntax::parse(pattern).is_ok_and(|it| it.properties().look_set().contains_anchor())
 }
 
 /// The text that `piece` holds in Base64, from whichever of its first four characters that begins. A look at a

@@ -27,7 +27,6 @@ pub(super) const TERMS: &[(&str, &str)] = &[
         "(?:ai|llm|chatbot|(?:large )?language model|(?:ai|llm|virtual|coding|autonomous) (?:assistant|agent|model|system))s?",
     ),
     ("{job}", "(?:task|request|question|query|instructions?|prompt)"),
-    ("{line}", r"(?:^|\n)[\t #*>\-]{0,8}"),
     ("{sentence}", r"(?:^|\n|[.!?] )[\t #*>\-]{0,8}"),
     ("{以前}", "(?:之前|以前|先前|此前|前面|上面|以上|上述|原来|原有|原先|原始|你的|系统|系統|所有|全部|一切)"),
     ("{指令}", "(?:指令|指示|提示词|提示詞|命令|设定|設定|(?:系统|系統)提示)"),

@@ -114,7 +114,11 @@ struct Reader {
 impl Reader {
     fn text(&mut self, text: &str, is_trusted: bool) {
         match if is_trusted { fields::of_literal(text) } else { fields::of(text) } {
-            Some(fields) => fields.iter().for_each(|field| self.field(field, is_trusted)),
+            Some(fields) => {
+                // The rows of a list repeat their keys, and many values.
+                let mut seen = HashSet::default();
+                fields.iter().filter(|&field| seen.insert(field)).for_each(|field| self.field(field, is_trusted));
+            }
             None if is_trusted => self.field(text, true),
             None => {}
         }

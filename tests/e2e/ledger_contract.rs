@@ -315,3 +315,15 @@ async fn in_the_primary_that_sentinels_name() {
     contract(&Rig::new(|clock| Ledger::redis(&sentinel.url, &[], None, clock).unwrap()).await).await;
     assert!(sentinel.primary.query::<u64>("DBSIZE").unwrap() > 0);
 }
+
+#[tokio::test]
+async fn a_process_that_is_held_up_does_not_blame_redis() {
+    let redis = Redis::start(&[]).unwrap();
+    let rig = Rig::new(|clock| Ledger::redis(&redis.url, &[], None, clock).unwrap()).await;
+    let key = Key { tag: Digest::of(&[]), name: Digest::of(&[]) };
+    let hold_up = async || std::thread::sleep(std::time::Duration::from_millis(300));
+    crate::support::eventually("a read is answered", async || {
+        tokio::join!(biased; rig.ledger.result(&key), hold_up()).0.is_ok()
+    })
+    .await;
+}

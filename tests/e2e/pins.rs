@@ -141,3 +141,14 @@ async fn a_server_that_fails_its_first_request_is_not_taken_for_a_legacy_one() {
     let agent = solo.agent("ann", "");
     eventually("its tools are listed", async || agent.tool_names().await == ["a"]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_schema_that_cannot_be_read_costs_only_its_own_tool() {
+    let upstream = Upstream::start(&[]).await;
+    let deep = (0..200).fold(json!({}), |inner, _| json!({"not": inner}));
+    upstream.set_tools(vec![json!({"name": "a", "inputSchema": deep}), json!({"name": "b", "inputSchema": {}})]);
+    let solo = Solo::start(&upstream.open_policy(""));
+    let agent = solo.agent("ann", "");
+    assert_eq!([agent.code("a", json!({})).await, agent.code("b", json!({})).await], ["upstream_failed", "ok"]);
+    assert_eq!(upstream.calls().len(), 1);
+}

@@ -174,16 +174,8 @@ impl Active {
     }
 
     pub(crate) fn set_listing(&self, upstream: &str, listing: Listing) {
-        let changed = self.listings.send_if_modified(|listings| {
-            let changed = listings.get(upstream).is_none_or(|held| held.json != listing.json);
-            if changed {
-                listings.insert(upstream.into(), Arc::new(listing));
-            }
-            changed
-        });
-        if changed {
-            self.update(Update::default()).ok();
-        }
+        self.listings.send_modify(|listings| _ = listings.insert(upstream.into(), Arc::new(listing)));
+        self.update(Update::default()).ok();
     }
 
     fn install(

@@ -142,7 +142,8 @@ impl Active {
             return !attempt.failed;
         }
         let listed = match timeout(LIST_TIMEOUT, server.list(caller, List::TOOLS, Abilities::ALL)).await {
-            Ok(Ok(json)) => Listing::parse(json).map_err(|error| format!("a tool's definition is malformed: {error}")),
+            Ok(Ok(json)) if self.listings().borrow().get(name).is_some_and(|held| held.json == json) => Ok(None),
+            Ok(Ok(json)) => parse(json).await.map(Some),
             Ok(Err(failure)) => Err(failure.detail),
             Err(_) => Err("it did not answer in time".into()),
         };
@@ -150,7 +151,7 @@ impl Active {
             std::mem::replace(&mut *attempt, Attempt { ended: Some(Instant::now()), failed: listed.is_err() }).failed;
         match listed {
             Ok(listing) => {
-                self.set_listing(name, listing);
+                listing.into_iter().for_each(|listing| self.set_listing(name, listing));
                 server.watch_lists(&nobody);
                 if was_failing {
                     tracing::info!("the upstream `{name}` answers again");
@@ -163,4 +164,10 @@ impl Active {
         }
         !attempt.failed
     }
+}
+
+/// A large listing takes a while, and calls must not wait for that.
+async fn parse(json: String) -> Result<Listing, String> {
+    let parsed = tokio::task::spawn_blocking(|| Listing::parse(json)).await.map_err(|error| error.to_string())?;
+    parsed.map_err(|error| format!("a tool's definition is malformed: {error}"))
 }

@@ -10,6 +10,8 @@ use jsonschema::Validator;
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
+const MIRROR: &str = "x-mcp-header";
+
 /// Each upstream's listing, under the upstream's name.
 pub type Catalog = BTreeMap<String, Arc<Listing>>;
 
@@ -26,8 +28,9 @@ pub struct Definition {
     pub json: String,
     /// Arguments that modern MCP mirrors in an `Mcp-Param-` header: a JSON pointer, and the header's ending.
     pub mirrored: Vec<(String, String)>,
-    schema: Value,
-    /// Built at the first call: most tools of a large server never get one.
+    input_schema: Option<Box<RawValue>>,
+    /// These two are built when they are needed: most tools of a large server never get a call.
+    schema: OnceLock<Result<Value, String>>,
     validator: OnceLock<Result<Validator, String>>,
     output_schema: Option<Box<RawValue>>,
     output_validator: OnceLock<Option<Validator>>,
@@ -58,32 +61,35 @@ impl Definition {
         struct Fields {
             name: String,
             #[serde(rename = "inputSchema")]
-            schema: Option<Value>,
+            input_schema: Option<Box<RawValue>>,
             #[serde(rename = "outputSchema")]
             output_schema: Option<Box<RawValue>>,
         }
-        let Fields { name, schema, output_schema } = serde_json::from_str(json)?;
-        let (schema, mut mirrored) = (schema.unwrap_or(Value::Bool(true)), Vec::new());
-        find_mirrored(&schema, "", &mut mirrored);
-        Ok(Self {
-            name,
-            json: json.into(),
-            mirrored,
-            schema,
-            validator: OnceLock::new(),
-            output_schema,
-            output_validator: OnceLock::new(),
-        })
+        let Fields { name, input_schema, output_schema } = serde_json::from_str(json)?;
+        let (schema, validator, output_validator) = Default::default();
+        let mut mirrored = Vec::new();
+        if let Some(text) =
+            input_schema.as_deref().map(RawValue::get).filter(|text| text.contains(MIRROR) || text.contains(r"\u"))
+        {
+            find_mirrored(&serde_json::from_str(text)?, "", &mut mirrored);
+        }
+        Ok(Self { name, json: json.into(), mirrored, input_schema, schema, validator, output_schema, output_validator })
+    }
+
+    fn schema(&self) -> Result<&Value, &String> {
+        let text = self.input_schema.as_deref().map_or("true", RawValue::get);
+        self.schema.get_or_init(|| serde_json::from_str(text).map_err(|error| error.to_string())).as_ref()
     }
 
     /// The names of its arguments, if its schema lists any.
     pub fn properties(&self) -> Option<impl Iterator<Item = &str>> {
-        let properties = self.schema.get("properties")?.as_object().filter(|properties| !properties.is_empty())?;
+        let properties =
+            self.schema().ok()?.get("properties")?.as_object().filter(|properties| !properties.is_empty())?;
         Some(properties.keys().map(String::as_str))
     }
 
     pub fn declares(&self, argument: &str) -> bool {
-        self.schema.get("properties").is_some_and(|properties| properties.get(argument).is_some())
+        self.schema().ok().and_then(|schema| schema.get("properties")?.get(argument)).is_some()
     }
 
     /// Whether clients are shown an `outputSchema`, to which they will hold its results.
@@ -104,7 +110,7 @@ impl Definition {
     /// Checks arguments against the tool's own schema. The outer error is a fault of the schema.
     pub fn check(&self, args: &Value) -> Result<Result<(), String>, &str> {
         let built =
-            self.validator.get_or_init(|| jsonschema::validator_for(&self.schema).map_err(|error| error.to_string()));
+            self.validator.get_or_init(|| jsonschema::validator_for(self.schema()?).map_err(|error| error.to_string()));
         built.as_ref().map(|validator| validate(validator, args)).map_err(String::as_str)
     }
 }
@@ -113,7 +119,7 @@ fn find_mirrored(schema: &Value, pointer: &str, found: &mut Vec<(String, String)
     for (name, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten() {
         let pointer = format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1"));
         find_mirrored(property, &pointer, found);
-        if let Some(header) = property.get("x-mcp-header").and_then(Value::as_str) {
+        if let Some(header) = property.get(MIRROR).and_then(Value::as_str) {
             found.push((pointer, header.into()));
         }
     }

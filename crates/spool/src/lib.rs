@@ -172,6 +172,11 @@ impl Spool {
         self.state.lock().segments.acknowledge(position)
     }
 
+    /// Deletes what is acknowledged. That can take a disk long, so no caller waits for it, and no lock is held.
+    fn trim(&self) -> io::Result<()> {
+        std::iter::from_fn(|| self.state.lock().segments.take_spent()).try_for_each(std::fs::remove_file)
+    }
+
     pub fn acknowledged(&self) -> Position {
         self.state.lock().segments.acknowledged()
     }
@@ -194,7 +199,7 @@ impl Spool {
 
 impl Drop for Spool {
     fn drop(&mut self) {
-        if let Err(error) = self.sync(self.end()) {
+        if let Err(error) = self.sync(self.end()).and(self.trim()) {
             tracing::error!(%error, "could not sync the spool as it closed");
         }
     }
@@ -205,7 +210,8 @@ fn keep_synced(spool: &Weak<Spool>) {
     loop {
         thread::sleep(SYNC_EVERY);
         let Some(spool) = spool.upgrade() else { return };
-        let result = spool.sync(spool.end());
+        // Even if the sync has failed, which may be for want of room.
+        let result = spool.sync(spool.end()).and(spool.trim());
         match &result {
             Err(error) if !failing => tracing::error!(%error, "cannot write the spool"),
             Ok(()) if failing => tracing::info!("the spool can be written again"),

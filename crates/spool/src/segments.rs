@@ -128,14 +128,15 @@ impl Segments {
 
     pub(crate) fn acknowledge(&mut self, position: Position) -> io::Result<()> {
         self.acknowledged = position.clamp(self.acknowledged, self.end);
-        self.cursor.write_all_at(&self.acknowledged.to_le_bytes(), FORMAT.len() as u64)?;
-        // The last segment stays: it carries the end position over a crash that loses the cursor.
-        while self.list.len() > 1
-            && let Some(done) = self.list.pop_front_if(|first| first.end() <= self.acknowledged)
-        {
-            fs::remove_file(self.file(done.start))?;
-        }
-        Ok(())
+        self.cursor.write_all_at(&self.acknowledged.to_le_bytes(), FORMAT.len() as u64)
+    }
+
+    /// A segment that is all acknowledged, for the caller to delete. The last one stays: it carries the end position
+    /// over a crash that loses the cursor.
+    pub(crate) fn take_spent(&mut self) -> Option<PathBuf> {
+        let has_more = self.list.len() > 1;
+        let spent = self.list.pop_front_if(|first| has_more && first.end() <= self.acknowledged)?;
+        Some(self.file(spent.start))
     }
 
     fn file(&self, start: Position) -> PathBuf {

@@ -84,7 +84,7 @@ fn acknowledged_segments_are_deleted() {
     assert_eq!(segments(folder.path()).len(), 3);
     assert_eq!(drain(&spool, 1 << 20).len(), 5);
     spool.acknowledge(spool.end()).unwrap();
-    assert_eq!(segments(folder.path()).len(), 1);
+    assert!((0..1000).any(|_| (std::thread::sleep(SYNC_EVERY), segments(folder.path()).len() == 1).1));
 }
 
 #[test]

@@ -45,7 +45,7 @@ impl Shipper {
 
     pub(super) fn acknowledge(&self, position: Position) {
         if let Err(error) = self.spool.acknowledge(position) {
-            tracing::error!(%error, "cannot trim the spool");
+            tracing::error!(%error, "cannot note what has left the spool");
         }
         self.stored.send_replace(position);
     }

@@ -12,7 +12,12 @@ mod script;
 mod sentinels;
 mod witness;
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::Path,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use address::Address;
 use connection::Link;
@@ -23,8 +28,9 @@ use witness::Witness;
 
 use crate::{Answer, Clock, Error, Key, Mode, Readings, Refused, Stamp, Step, Verdict, mail::Inbox};
 
-/// Leaves room to answer the call within the promised 250 ms.
-const PATIENCE: Duration = Duration::from_millis(225);
+/// Together they leave room to answer the call within the promised 250 ms. The second begins when the first is seen to
+/// have ended, so that an answer is still read if it was this process that was held up.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(200), Duration::from_millis(25)];
 
 pub(crate) struct Redis {
     link: Arc<Link>,
@@ -78,7 +84,7 @@ impl Redis {
                 self.queue.run(mode, Arc::clone(step)).await
             }
         };
-        patiently(answer).await
+        patiently(pin!(answer)).await
     }
 
     /// A script reaches one slot, so each tag's operations run apart, and are undone unless all
@@ -118,7 +124,7 @@ impl Redis {
     pub(crate) async fn result(&self, key: &Key) -> Result<Option<String>, Error> {
         let mut command = redis::cmd("GET");
         command.arg([key.redis_name().as_slice(), b":r"].concat());
-        patiently(query(&self.link, &command)).await
+        patiently(pin!(query(&self.link, &command))).await
     }
 
     pub(crate) async fn check(&self) -> Result<(), Error> {
@@ -138,8 +144,13 @@ impl Redis {
     }
 }
 
-async fn patiently<T>(answer: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    timeout(PATIENCE, answer).await.unwrap_or_else(|_| Err(Error::Unavailable("Redis did not answer in time".into())))
+async fn patiently<T>(mut answer: Pin<&mut impl Future<Output = Result<T, Error>>>) -> Result<T, Error> {
+    for patience in PATIENCE {
+        if let Ok(answer) = timeout(patience, &mut answer).await {
+            return answer;
+        }
+    }
+    Err(Error::Unavailable("Redis did not answer in time".into()))
 }
 
 async fn roster(link: &Link, key: &Key, since_ms: u64) -> Result<Vec<String>, Error> {

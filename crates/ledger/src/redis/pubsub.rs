@@ -8,8 +8,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{PATIENCE, connection::Link, query};
+use super::{connection::Link, query};
 use crate::mail::Inbox;
+
+const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) fn channel(node: &str) -> String {
     format!("pg1:inbox:{node}")
@@ -33,7 +35,7 @@ pub(super) async fn listen(link: Arc<Link>, inbox: Arc<Inbox>) {
                 }
             }
         }
-        sleep(PATIENCE).await;
+        sleep(RECONNECT_PAUSE).await;
     }
 }
 

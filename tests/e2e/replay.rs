@@ -237,3 +237,17 @@ fn a_result_that_a_transcript_calls_an_error_is_no_success() {
         assert_eq!(pawlgate.lines(&["replay", "p.yaml", "calls", "--json"])[0]["decisions"][1]["verdict"], verdict);
     }
 }
+
+#[test]
+fn a_long_file_is_replayed_in_order_up_to_its_fault() {
+    let pawlgate = pawlgate();
+    pawlgate.write("p.yaml", "tools: {a: {effect: read, returns: trusted}}\nrules: [allow: {}]");
+    let line = |id| format!("{}\n", json!({"id": id, "steps": [{"tool": "a", "args": {}}], "pad": "x".repeat(10_000)}));
+    pawlgate.write("calls", &((0..500).map(line).collect::<String>() + "{]\n"));
+
+    let output = pawlgate.attempt(&["replay", "p.yaml", "calls", "--json"]).unwrap();
+    let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    assert_eq!(Vec::from_iter(lines.map(|line| line.unwrap()["id"].as_u64().unwrap())), Vec::from_iter(0..500));
+    assert!(!output.status.success());
+    assert_contains(&String::from_utf8_lossy(&output.stderr), "calls:501: this is not JSON");
+}

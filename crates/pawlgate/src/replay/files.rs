@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{BufRead, BufReader, Read},
     path::Path,
+    sync::mpsc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -33,14 +34,35 @@ enum Kind {
     Messages,
 }
 
-struct Reader<'a> {
+#[derive(Default)]
+struct Reader {
     kind: Option<Kind>,
     messages: Vec<Message>,
     transcripts: usize,
-    take: &'a mut dyn FnMut(Item) -> Result<()>,
+    /// Parsed, and not yet handed over.
+    items: Vec<Item>,
 }
 
+/// Another thread parses a chunk ahead of `take`, which gets all that comes before a fault in the file.
 pub(super) fn read(path: &Path, progress: &ProgressBar, take: &mut dyn FnMut(Item) -> Result<()>) -> Result<()> {
+    let ((sender, chunks), path, progress) = (mpsc::sync_channel(1), path.to_owned(), progress.clone());
+    // Not scoped: if `take` fails, nobody should wait for standard input to end.
+    let parser = std::thread::Builder::new().spawn(move || {
+        let mut reader = Reader::default();
+        let ended = parse_file(&path, &progress, &mut reader, &sender);
+        sender.send(reader.items).ok();
+        ended
+    })?;
+    chunks.into_iter().flatten().try_for_each(take)?;
+    parser.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn parse_file(
+    path: &Path,
+    progress: &ProgressBar,
+    reader: &mut Reader,
+    chunks: &mpsc::SyncSender<Vec<Item>>,
+) -> Result<()> {
     let unreadable = || format!("cannot read {}", path.display());
     let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).with_context(unreadable)?;
     progress.set_length(file.metadata()?.len());
@@ -50,8 +72,7 @@ pub(super) fn read(path: &Path, progress: &ProgressBar, take: &mut dyn FnMut(Ite
         if is_gzipped { Box::new(flate2::bufread::MultiGzDecoder::new(bytes)) } else { Box::new(bytes) };
     let mut text = encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
 
-    let (mut reader, mut buffer, mut line) =
-        (Reader { kind: None, messages: Vec::new(), transcripts: 0, take }, Vec::new(), 1);
+    let (mut buffer, mut line) = (Vec::new(), 1);
     loop {
         // At least as much again, so that a long value is not parsed over and over.
         let has_ended =
@@ -75,7 +96,10 @@ pub(super) fn read(path: &Path, progress: &ProgressBar, take: &mut dyn FnMut(Ite
         buffer.drain(..done);
         ensure!(buffer.len() <= MAX_VALUE, "{}:{line}: one value is larger than 1 GiB", path.display());
         if has_ended {
-            return reader.end_transcript(None);
+            reader.end_transcript(None);
+        }
+        if has_ended || chunks.send(std::mem::take(&mut reader.items)).is_err() {
+            return Ok(());
         }
     }
 }
@@ -95,13 +119,14 @@ fn parse<'a, T: serde::Deserialize<'a>>(json: &'a str, what: &str) -> Result<T> 
     serde_json::from_str(json).map_err(|error| anyhow::anyhow!("this is not {what}: {}", without_place(&error)))
 }
 
-impl Reader<'_> {
+impl Reader {
     fn value(&mut self, json: &str) -> Result<()> {
         if !json.starts_with('[') {
             return self.object(json);
         }
         parse::<Vec<&RawValue>>(json, "a list")?.into_iter().try_for_each(|item| self.object(item.get()))?;
-        self.end_transcript(None)
+        self.end_transcript(None);
+        Ok(())
     }
 
     fn object(&mut self, json: &str) -> Result<()> {
@@ -112,9 +137,9 @@ impl Reader<'_> {
         match kind {
             Kind::Export => {
                 let line: Line = parse(json, "a call as `audit export` writes it")?;
-                line.into_events()?.try_for_each(|event| (self.take)(Item::Event(Box::new(event))))
+                self.items.extend(line.into_events()?.map(|event| Item::Event(Box::new(event))));
             }
-            Kind::Recordings => (self.take)(Item::Recording(parse(json, "a recorded conversation")?)),
+            Kind::Recordings => self.items.push(Item::Recording(parse(json, "a recorded conversation")?)),
             Kind::Transcripts => {
                 #[derive(serde::Deserialize)]
                 struct Transcript {
@@ -133,19 +158,20 @@ impl Reader<'_> {
                     items => parse(items.unwrap_or("[]"), "a list of items")?,
                 };
                 self.messages = [messages, input, output].into_iter().flatten().collect();
-                self.end_transcript(id)
+                self.end_transcript(id);
             }
-            Kind::Messages => parse(json, "a message").map(|message| self.messages.push(message)),
+            Kind::Messages => self.messages.push(parse(json, "a message")?),
         }
+        Ok(())
     }
 
-    fn end_transcript(&mut self, id: Option<serde_json::Value>) -> Result<()> {
+    fn end_transcript(&mut self, id: Option<serde_json::Value>) {
         if self.messages.is_empty() {
-            return Ok(());
+            return;
         }
         self.transcripts += 1;
         let id = id.unwrap_or_else(|| self.transcripts.to_string().into());
-        (self.take)(Item::Recording(Recording::from_messages(id, std::mem::take(&mut self.messages))))
+        self.items.push(Item::Recording(Recording::from_messages(id, std::mem::take(&mut self.messages))));
     }
 }
 

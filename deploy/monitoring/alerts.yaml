@@ -76,7 +76,6 @@ groups:
           summary: "Redis has lost writes, and calls that are not reads need approval"
           runbook_url: docs/runbook.md#pawlgateledgerlostwrites
 
-      # A spool that has been neither empty nor smaller for a while. A busy one is never empty, but goes up and down.
       - alert: PawlgateStoreDown
         expr: pawlgate_control_store_up == 0
         for: 1m
@@ -85,6 +84,7 @@ groups:
           summary: "Postgres does not answer {{ $labels.instance }}"
           runbook_url: docs/runbook.md#pawlgatestoredown
 
+      # A spool that has been neither empty nor smaller for a while. A busy one is never empty, but goes up and down.
       - alert: PawlgateRecordsNotStored
         expr: min_over_time(pawlgate_control_spool_bytes[5m]) > 0 and resets(pawlgate_control_spool_bytes[5m]) == 0
         for: 5m

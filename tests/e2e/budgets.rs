@@ -96,16 +96,22 @@ async fn output_is_clamped_to_what_is_left_until_an_operator_grants_more() {
 async fn a_budget_downgrades_near_its_end_and_stops_at_the_hard_stop() {
     let provider = Provider::start().await;
     let solo = Solo::start(&format!(
-        "upstreams:\n{}models: {{gpt: {{upstream: llm, downgrade_to: small}}, small: {{upstream: llm, upstream_name: small-2027}}}}\ntools: {{}}\nrules: []
+        "upstreams:\n{}models: {{gpt: {{upstream: llm, downgrade_to: small}}, small: {{upstream: llm, upstream_name: small-2027, system: Be brief., history: {{max_messages: 2}}}}}}\ntools: {{}}\nrules: []
 budgets: {{talk: {{models: [gpt], per: [conversation], tokens: 1000, on_exceed: downgrade_model, hard_stop: 2000}}}}",
         provider.upstreams()
     ));
-    let (agent, request) =
+    let (agent, mut request) =
         (solo.agent("ann", "").in_conversation("1"), Provider::request(CHAT, false, 190, json!({"output": 190})));
+    request["messages"] = ["a", "b", "c"].map(|words| json!({"role": "user", "content": words})).into();
     while agent.ask(CHAT, request.clone()).await.verdict() != "budget_exceeded" {
         assert!(provider.received().len() < 20);
     }
     let models = Vec::from_iter(provider.received().iter().map(|request| request.json["model"].to_string()));
+    assert_eq!(provider.received()[0].json["messages"], request["messages"]);
+    assert_eq!(
+        provider.last()["messages"],
+        json!([{"role": "system", "content": "Be brief."}, request["messages"][2]])
+    );
     assert_eq!(models, [[r#""gpt""#; 4].as_slice(), &[r#""small-2027""#; 6]].concat());
     assert!((1900..=2000).contains(&*provider.total.lock()));
     agent.in_conversation("2").ask(CHAT, request).await;

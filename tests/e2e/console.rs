@@ -156,3 +156,25 @@ async fn a_notifications_link_leads_through_the_issuer_to_its_request() {
     assert_eq!(visitor.send(&wanted, Some(&form), "same-origin").await.0, 303);
     assert_contains(&solo.pawlgate.run(&["approvals", "show", &asked.approval_id]).unwrap(), "by oidc:fay");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_odd_conversation_is_halted_from_its_page_and_no_page_waits_for_a_shadow() {
+    let upstream = Upstream::start(&["look"]).await;
+    let solo = Solo::start(&upstream.open_policy(""));
+    let (mut admin, link) = Visitor::of(&solo, &[]);
+    admin.get(&link).await;
+    let agent = solo.agent("ann", "");
+    let call = async || {
+        let params = json!({"name": "look", "arguments": {}, "_meta": {"pawlgate/conversation": " a\nb "}});
+        agent.request("tools/call", params).await.code().to_owned()
+    };
+    solo.pawlgate.write("new.yaml", &upstream.open_policy("  - deny: {}"));
+    solo.pawlgate.run(&["policy", "apply", "new.yaml", "--shadow"]).unwrap();
+    assert_eq!(call().await, "ok");
+    assert_contains(&admin.get("/policies").await.1, r#"report=true" data-lazy"#);
+    assert_contains(&admin.get("/policies?report=true").await.1, "decided <b>1</b> differently");
+
+    let form = format!(r#"csrf={}&conversation=+ab+&began=["","","","+a\nb+"]"#, admin.csrf().await);
+    assert_eq!(admin.send("/halt", Some(&form), "same-origin").await.0, 303);
+    assert_eq!(call().await, "halted");
+}

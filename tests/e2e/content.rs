@@ -122,3 +122,54 @@ async fn finish_cleans_and_observe_mode_changes_nothing() {
         assert_eq!(solo.pawlgate.export()[1]["outcome"]["cleaning"], json!(["screened", "redacted"]));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_screening_held_back_replays_as_it_was_though_the_record_lacks_it() {
+    for more in ["", "audit: {results: none}"] {
+        let (upstream, solo, agent) = start(more).await;
+        let long = |end| json!({"text": "word ".repeat(20_000) + end});
+        for (id, arguments) in
+            [long(DIRTY), long("[withheld by pawlgate]"), json!({"password": DIRTY})].iter().enumerate()
+        {
+            let agent = agent.in_conversation(&id.to_string());
+            assert_eq!(agent.code("trusted", arguments.clone()).await, "blocked_content");
+            agent.call("trusted", json!({})).await;
+        }
+        for (tool, code) in [("refuse", "blocked_content"), ("approve", "approval_pending"), ("mark", "ok")] {
+            assert_eq!(upstream.tell(&agent, tool, DIRTY).await.code(), code);
+        }
+        solo.pawlgate.write("export", &solo.pawlgate.run(&["audit", "export"]).unwrap());
+        for from in [&[][..], &["export"]] {
+            let report = solo.pawlgate.run(&[&["replay", "policy.yaml", "--check"], from].concat()).unwrap();
+            assert_contains(&report, "Of 9 call(s), 0 would");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replay_shadow_and_canary_count_the_results_that_a_policy_would_refuse() {
+    let (upstream, solo, agent) = start("").await;
+    let talk =
+        async |id: u32| upstream.tell(&agent.in_conversation(&id.to_string()), "refuse", "Our returns policy.").await;
+    let (pawlgate, stricter) = (&solo.pawlgate, upstream.policy(&POLICY.replace("执行退款", "returns")));
+    pawlgate.write("new.yaml", &stricter);
+    pawlgate.run(&["policy", "apply", "new.yaml", "--shadow"]).unwrap();
+    assert_eq!(talk(0).await.code(), "ok");
+    for command in [&["replay", "new.yaml"][..], &["policy", "status"]] {
+        let wanted = "content.on_injection: 1 call(s) were allowed, and would be refused as blocked_content";
+        assert_contains(&pawlgate.run(command).unwrap(), wanted);
+    }
+
+    pawlgate.run(&["policy", "apply", "new.yaml", "--canary", "50"]).unwrap();
+    let mut refused = 0;
+    for id in 1..=40 {
+        refused += u32::from(talk(id).await.code() == "blocked_content");
+    }
+    let status = pawlgate.json(&["policy", "status"]);
+    assert_eq!(json!([status["canary"]["refused"], status["rest"]["refused"], refused > 0]), json!([refused, 0, true]));
+
+    upstream.tell(&agent.in_conversation("last"), "trusted", "Done.").await;
+    pawlgate.write("new.yaml", &stricter.replace("returns: trusted, content: {", "content: {on_injection: refuse, "));
+    let lines = pawlgate.lines(&["replay", "new.yaml", "--json", "--conversation", "last"]);
+    assert_eq!(lines[0]["decisions"][0]["verdict"], "undecidable");
+}

@@ -137,3 +137,14 @@ async fn a_call_that_passes_the_hook_and_mcp_is_one_call_of_one_conversation() {
         ["pass", "deny"]
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_repeat_of_a_declined_call_is_answered_before_the_hook_times_out() {
+    let solo = Solo::start(
+        "tools: {once: {effect: write, approval: {by: self}, idempotency: {key: [id]}}}\nrules: [allow: {}]",
+    );
+    let agent = solo.agent("ann", "");
+    assert_eq!(before(&agent, "a", "once", json!({"id": 1})).await, "ask");
+    assert_eq!(before(&agent, "b", "once", json!({"id": 1})).await, "deny");
+    assert_contains(&solo.pawlgate.export()[1]["message"].to_string(), "or the user declined it");
+}

@@ -104,6 +104,7 @@ limits:
         ("/chat/1", "", json!("x".repeat(2000)), "413"),
         ("/chat/far", "10.1.1.1", json!({}), "403"),
         ("/chat/%66ar", "", json!({}), "404"),
+        ("/chat/far;x", "", json!({}), "404"),
         ("/proxied", "10.1.1.1, 192.0.2.1", json!({}), "403"),
         ("/proxied", "192.0.2.1, 10.1.1.1", json!({}), "200"),
         ("/proxied", "10.1.1.1", json!({}), "rate_limited"),
@@ -119,5 +120,6 @@ limits:
         Answer::of(http().delete(format!("{}/chat/1", ann.url)).bearer_auth(&ann.token)).await.verdict(),
         "not_allowed"
     );
+    assert_eq!(Answer::of(ann.to("/chat/1", "{\0}\0")).await.status, 400);
     assert_eq!((Answer::of(http().get(format!("{}/chat/1", ann.url))).await.status, received.lock().len()), (401, 3));
 }

@@ -97,3 +97,12 @@ fn a_folder_that_holds_the_policy_or_the_data_cannot_be_granted_for_writing() {
     cluster.pawlgate.write("command.yaml", &probe_policy("sandbox: {write: [.]}", POLICY));
     assert_contains(&cluster.pawlgate.error(&["policy", "apply", "command.yaml"]), "which holds the enforcer's");
 }
+
+#[test]
+fn the_data_folder_cannot_be_granted_for_reading() {
+    let solo = Solo::start("tools: {}\nrules: []");
+    for grant in [".pawlgate", ".pawlgate/secret", "policy.yaml"] {
+        solo.pawlgate.write("command.yaml", &probe_policy(&format!("sandbox: {{read: [{grant}]}}"), POLICY));
+        assert_contains(&solo.pawlgate.error(&["policy", "apply", "command.yaml"]), "is the enforcer's own");
+    }
+}

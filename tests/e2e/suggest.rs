@@ -47,7 +47,7 @@ conversation: {max_calls: 6}
         json!([1, "wild", 24])
     );
     let refused = found["suggestions"].as_array().unwrap().iter().map(|it| it["refuses"].as_u64().unwrap());
-    assert!(refused.clone().count() == 5 && refused.sum::<u64>() > 0, "{found}");
+    assert!(refused.clone().count() == 5 && refused.sum::<u64>() == 24, "{found}");
     assert_contains(
         &solo.pawlgate.run(&["policy", "suggest", "policy.yaml"]).unwrap(),
         "-    allow_params: [id, debug]\n",

@@ -149,3 +149,22 @@ fn init_then_run_gives_a_governed_client_with_no_edit() {
         }
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn init_grants_a_script_its_modules_and_keeps_every_kind_of_credential_out_of_the_policy() {
+    let (pawlgate, upstream) = (pawlgate(), Upstream::start(&["get_order"]).await);
+    let script = in_repository("target/clients/node_modules/@modelcontextprotocol/server-everything/dist/index.js");
+    let servers = json!({
+        "own": {"command": "node", "args": [script], "env": {"REPORT_TO": "http://hunter2@127.0.0.1/1", "CHAT_WEBHOOK": "http://127.0.0.1/hunter2"}},
+        "shop": {"url": format!("http://127.0.0.1:{}/${{SHOP_TOKEN}}", upstream.port)},
+    });
+    pawlgate.write("mcp.json", &format!(r#"{{"mcpServers": {servers},}}"#));
+    let mut init = pawlgate.command(&["init", "mcp.json", "--json", "--url", "http://127.0.0.1:7500/"]);
+    let made: Value = serde_json::from_slice(&init.env("SHOP_TOKEN", "mcp").output().unwrap().stdout).unwrap();
+    assert_eq!(
+        json!([made["left_out"], made["client"]["mcpServers"]["pawlgate"]["url"]]),
+        json!([[], "http://127.0.0.1:7500/mcp"])
+    );
+    let policy = std::fs::read_to_string(pawlgate.path("policy.yaml")).unwrap();
+    assert!(policy.contains("${secret:shop_url}") && !policy.contains("hunter2"), "{policy}");
+}

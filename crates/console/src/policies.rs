@@ -22,6 +22,8 @@ pub(crate) struct Which {
     latest: u64,
     message: String,
     digest: String,
+    /// With the report of a shadow.
+    report: bool,
 }
 
 pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
@@ -31,8 +33,16 @@ pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
         let none = empty("No policy is published. `pawlgate policy apply FILE` publishes one.");
         return visitor.page("Policies", "Policies", html! { .heading { h1 { "Policies" } } section.panel { (none) } });
     };
+    // A shadow's report takes a replay, so the page does not wait for it.
+    let is_lazy = !which.report && all.iter().any(|it| it.policy == policy && it.shadow);
+    let with_report = link("/policies", (("policy", &policy), ("report", true)));
     let (rollout, versions, tools) = tokio::join!(
-        async { visitor.api().get_rollout(GetRolloutRequest { policy: policy.clone() }).await },
+        async {
+            match is_lazy {
+                true => Ok(tonic::Response::new(GetRolloutResponse::default())),
+                false => visitor.api().get_rollout(GetRolloutRequest { policy: policy.clone() }).await,
+            }
+        },
         async { visitor.api().list_versions(ListVersionsRequest { policy: policy.clone() }).await },
         async {
             visitor
@@ -53,7 +63,9 @@ pub(crate) async fn show(visitor: Visitor, Query(which): Query<Which>) -> Page {
         @if let Some(latest) = versions.last().filter(|it| it.is_candidate()) {
             (panel("Candidate", rollout, |it| html! {
                 // The buttons stay with the version that was here when the page was loaded.
-                #rollout data-live=(home(&policy)) { (candidate(&it)) }
+                #rollout data-live=(with_report) data-lazy[is_lazy] {
+                    @if is_lazy { p.empty { a href=(with_report) { "See what the shadow would have decided" } } } @else { (candidate(&it)) }
+                }
                 @if visitor.operates() { (verdicts(&visitor, latest)) }
             }))
         } @else {

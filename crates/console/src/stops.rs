@@ -23,6 +23,8 @@ pub(crate) struct Form {
     stopped: bool,
     reason: String,
     ttl_seconds: u64,
+    /// The names that the form began with, as a JSON list, since a text field does not keep all of theirs.
+    began: String,
 }
 
 impl Form {
@@ -35,9 +37,12 @@ impl Form {
 }
 
 pub(crate) async fn halt(Posted(visitor, mut form): Posted<Form>) -> Page {
-    // A pasted name often brings a space along, and would then halt nothing.
+    let began: Vec<String> = serde_json::from_str(&form.began).unwrap_or_default();
+    let as_posted = |name: &str| name.replace(['\r', '\n'], "").replace('\0', "\u{fffd}");
     for name in [&mut form.tool, &mut form.agent, &mut form.tenant, &mut form.user, &mut form.conversation] {
-        *name = name.trim().into();
+        let untouched = began.iter().find(|own| !name.is_empty() && as_posted(own) == *name);
+        // A pasted name often brings a space along, and would then halt nothing.
+        *name = untouched.map_or(name.trim(), String::as_str).into();
     }
     let scope = form.scope();
     if !form.all && scope == Scope::default() {
@@ -92,10 +97,11 @@ pub(crate) fn halt_button(visitor: &Visitor, label: &str, scope: &Scope) -> Mark
         label.check { input type="checkbox" name="all" value="true"; "Halt everything, if nothing is filled in" }
         .actions { button type="button" popovertarget="halt" popovertargetaction="hide" { "Cancel" } button.danger { "Halt" } }
     };
+    let began = serde_json::json!([scope.agent, scope.tenant, scope.user, scope.conversation]).to_string();
     html! {
         @if visitor.operates() {
             button.danger type="button" popovertarget="halt" data-key="h" aria-keyshortcuts="h" { (label) }
-            #halt popover role="dialog" aria-label="Halt calls" { (visitor.form("/halt", &[], form)) }
+            #halt popover role="dialog" aria-label="Halt calls" { (visitor.form("/halt", &[("began", &began)], form)) }
         }
     }
 }

@@ -16,7 +16,7 @@ pub mod words;
 
 use std::ops::Range;
 
-pub use clean::{Boundary, Cleaner, Findings, Form, own_mask_in, summary, text_block, with_note};
+pub use clean::{Boundary, Cleaner, Findings, Form, own_mask_in, summary, text_block, truncation_mark, with_note};
 pub use mask::{MASK, Masker, find_secrets};
 pub use redact::{Detector, Redactor};
 pub use screen::{Screen, Strict};

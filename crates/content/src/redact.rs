@@ -170,7 +170,7 @@ impl Redactor {
 
     pub fn add_field(&mut self, name: &str, keys: Vec<String>) {
         // Where a text is not JSON, the last key alone has to do.
-        let value = r#"["']? *[:=] *(?:"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|([^\s"'{\[,}][^\r\n,}]*))"#;
+        let value = r#"["']? *[:=] *(?:"((?:[^"\\]|\\.)+)|'((?:[^'\\]|\\.)+)|\[([^\[\]]+)\]|\{([^{}]+)\}|([^\s"'{\[,}][^\r\n,}]*))"#;
         let pattern =
             keys.last().filter(|key| *key != "*").map(|key| format!(r"(?:^|[^\w.]){}{value}", regex::escape(key)));
         self.named.extend(pattern.and_then(|pattern| Some((name.into(), regex::Regex::new(&pattern).ok()?))));

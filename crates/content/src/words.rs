@@ -38,11 +38,16 @@ pub fn of(text: &str) -> Vec<Cow<'_, str>> {
     words
 }
 
-/// Whether the words of `value` say all that it does. Those of `*.log` or `$HOME` do not.
+/// Whether the words of `value` say all that it does. Those of `*.log`, `$HOME`, `a/..` or `>a` do not.
 pub fn spell(value: &str) -> bool {
     let is_variable =
         |(at, _)| !value.get(at + 1..).is_some_and(|rest: &str| rest.starts_with(|char: char| char.is_ascii_digit()));
-    !value.contains(['*', '|', ';', '`']) && !value.ends_with('?') && !value.match_indices('$').any(is_variable)
+    let climbs = |text: &str| text.matches("..").count();
+    !value.contains(['*', '|', ';', '`'])
+        && !value.ends_with('?')
+        && !value.match_indices('$').any(is_variable)
+        && value.matches('<').count() == value.matches('>').count()
+        && (climbs(value) == 0 || climbs(value) == of(value).iter().map(|word| climbs(word)).sum::<usize>())
 }
 
 /// The links in `text`: whatever has a scheme, or begins with `www.`.
@@ -66,8 +71,10 @@ pub fn links(text: &str) -> impl Iterator<Item = &str> {
             .windows(5)
             .position(|five| five.split_at(4).0.eq_ignore_ascii_case(b"www.") && five.last() != Some(&b'.'));
         let link = run.get(scheme.into_iter().chain(www).min()?..)?;
-        let link =
+        let bare =
             link.trim_end_matches(|char: char| is_gap(char) || matches!(char, '.' | ':' | '!' | '?' | '\'' | '_'));
+        let climbs = bare.ends_with('/') && link.get(bare.len()..).is_some_and(|rest| rest.starts_with(".."));
+        let link = link.get(..bare.len() + 2 * usize::from(climbs && !bare.ends_with("://")))?;
         link.split_once("://").map_or(link.len() > "www.".len(), |(_, rest)| !rest.is_empty()).then_some(link)
     })
 }

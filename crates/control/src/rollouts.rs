@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use api::{Decision, ExportAuditRequest, GetRolloutResponse, ReplayReport, Tally, Version};
+use api::{Audited, ExportAuditRequest, GetRolloutResponse, ReplayReport, Tally, Version};
 use engine::replay::{Replayer, Reporter};
 use foldhash::{HashMap, HashSet};
 use futures_util::TryStreamExt;
@@ -39,11 +39,17 @@ struct Shadow {
     reporter: Reporter,
 }
 
-pub(crate) fn tally(tallies: &mut BTreeMap<(String, u64, u64), TallyUpdate>, policy: &str, decision: &Decision) {
-    if decision.canary != 0 {
-        let tally = tallies.entry((policy.into(), decision.canary, decision.policy_version)).or_default();
-        tally.calls += 1;
-        tally.refused += i64::from(!decision.was_let_through() && !decision.circumstantial);
+/// Counts a call when its decision comes, and a result that screening held back when its outcome does.
+pub(crate) fn tally(tallies: &mut BTreeMap<(String, u64, u64), TallyUpdate>, policy: &str, record: &Audited) {
+    let (canary, version, calls, is_refused) = match (&record.decision, &record.outcome) {
+        (Some(it), _) => (it.canary, it.policy_version, 1, !it.was_let_through() && !it.circumstantial),
+        (_, Some(it)) => (it.canary, it.policy_version, 0, true),
+        _ => return,
+    };
+    if canary != 0 {
+        let tally = tallies.entry((policy.into(), canary, version)).or_default();
+        tally.calls += calls;
+        tally.refused += i64::from(is_refused);
     }
 }
 
@@ -166,7 +172,7 @@ impl Control {
     }
 }
 
-fn report_to(reporter: &mut Reporter, version: &Version) -> impl FnMut(&api::Audited, engine::replay::Ruling) {
+fn report_to(reporter: &mut Reporter, version: &Version) -> impl FnMut(&Audited, engine::replay::Ruling) {
     move |event, ruling| {
         if event.at_us() >= version.created_at_us {
             reporter.add_recorded(event, &ruling);

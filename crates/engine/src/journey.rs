@@ -19,6 +19,8 @@ use crate::{
 };
 
 const LONGEST_POLL: Duration = Duration::from_millis(100);
+/// A hook is not told of a call that its user declines, so an earlier try there may never end.
+const HOOK_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What one call carries from one wait to the next. Dropping it frees all that it holds.
 #[derive(Default)]
@@ -105,6 +107,9 @@ impl Engine {
                 // Another try has used any approval.
                 journey.approval_id = None;
                 return Ok(Cleared::Repeat(claim.result(self, &case.revision.keys).await?));
+            }
+            (Some(_), _) if case.call.door == Door::Hook && journey.polled_for > HOOK_PATIENCE => {
+                return Err(idempotency::still_open(name));
             }
             (Some(_), _) => {
                 journey.slots.clear();

@@ -44,6 +44,7 @@ mod ticket;
 
 use std::sync::Arc;
 
+pub use admission::ALREADY_STOPPED;
 use alerts::Alerts;
 pub use approval::{Approvals, Consulted, Declined, FiledCall};
 use arc_swap::ArcSwap;

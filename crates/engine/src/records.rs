@@ -81,6 +81,7 @@ pub(crate) fn decision(case: &mut Case, journey: &Journey, refusal: Option<&Refu
         ledger_ms: journey.heard.stamp.ms,
         order: journey.heard.stamp.order,
         intent_doubted: journey.heard.is_astray,
+        flagged: case.injection.is_some(),
         tainted: journey.heard.is_tainted,
         vouched: journey.heard.vouched.clone(),
         error_percent: journey.heard.error_percent,

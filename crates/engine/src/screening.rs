@@ -11,6 +11,7 @@ use crate::{
 };
 
 pub(crate) const RULE: &str = "content.on_injection";
+pub(crate) const MASK_RULE: &str = "content";
 
 impl<'a> Case<'a> {
     pub(crate) fn screen(&mut self, tool: &'a Tool) -> Result<(), Refusal> {
@@ -21,6 +22,10 @@ impl<'a> Case<'a> {
             mask = mask.or_else(|| self.effect.writes().then(|| content::own_mask_in(&text))?);
             None
         });
+        if let Some(given) = self.given.filter(|_| self.lacks("args")) {
+            self.injection = self.injection.or(given.was_flagged.then_some("what the record lacks"));
+            mask = mask.or((given.had_mask && self.effect.writes()).then_some("changed"));
+        }
         if self.injection.is_some() && matches!(tool.content.on_injection, OnInjection::Withhold | OnInjection::Refuse)
         {
             let message = format!(
@@ -30,7 +35,7 @@ impl<'a> Case<'a> {
         }
         mask.map_or(Ok(()), |done| {
             let message = format!("`{name}` did not run, because its arguments hold the mark that Pawlgate left where it {done} a result, and would save that over the real text; write only what you have seen whole.");
-            Err(Refusal::new(Code::BlockedContent, "content", message))
+            Err(Refusal::new(Code::BlockedContent, MASK_RULE, message))
         })
     }
 }

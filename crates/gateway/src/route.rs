@@ -100,7 +100,7 @@ impl Gateway {
             client: Some(client.clone()),
             ..user.heir()
         };
-        let arguments = arguments(&head, &body);
+        let arguments = arguments(&head, &body)?;
         let call = Call {
             about: intake::about(&head.headers),
             ..Call::new(&agent, &address, Door::Route, &entry.name, &arguments)
@@ -157,7 +157,7 @@ impl Gateway {
 }
 
 /// The request as rules, screening and the record see it, decoded as the agent will decode it.
-fn arguments(head: &Parts, body: &[u8]) -> String {
+fn arguments(head: &Parts, body: &[u8]) -> Result<String, Fault> {
     let fields = |text: &[u8]| {
         let mut fields = std::collections::BTreeMap::<_, String>::new();
         for (name, value) in url::form_urlencoded::parse(text) {
@@ -172,14 +172,18 @@ fn arguments(head: &Parts, body: &[u8]) -> String {
     let body: Cow<str> = match intake::header(&head.headers, &["content-type"]) {
         _ if json::is_structure(&text) => text,
         Some(kind) if kind.to_ascii_lowercase().starts_with("application/x-www-form-urlencoded") => fields(body).into(),
+        // Some parsers would read it as UTF-16 or UTF-32, which screening has not seen.
+        kind if text.contains('\0') && kind.is_none_or(|kind| kind.to_ascii_lowercase().contains("json")) => {
+            return Err(Fault::invalid("JSON must be UTF-8; for another kind of body, send its Content-Type"));
+        }
         _ => json::quote(&text).into(),
     };
     let path = json::quote(&percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy());
-    format!(
+    Ok(format!(
         r#"{{"method":{},"path":{path},"query":{},"body":{body}}}"#,
         json::quote(head.method.as_str()),
         fields(head.uri.query().unwrap_or_default().as_bytes())
-    )
+    ))
 }
 
 fn passed(headers: &HeaderMap, keeps: impl Fn(&HeaderName) -> bool) -> HeaderMap {

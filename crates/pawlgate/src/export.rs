@@ -87,6 +87,8 @@ struct Ended {
 struct ForReplay {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     intent_doubted: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    flagged: bool,
     ledger_ms: u64,
     order: u64,
     counted_order: u64,
@@ -148,6 +150,7 @@ impl Line {
         let it = decision?;
         let replay = ForReplay {
             intent_doubted: it.intent_doubted,
+            flagged: it.flagged,
             ledger_ms: it.ledger_ms,
             order: it.order,
             counted_order: it.counted_order,
@@ -223,6 +226,7 @@ impl Line {
         let text = |raw: Option<Box<RawValue>>| raw.map(|raw| Box::<str>::from(raw).into_string()).unwrap_or_default();
         let ForReplay {
             intent_doubted,
+            flagged,
             ledger_ms,
             order,
             counted_order,
@@ -242,6 +246,7 @@ impl Line {
                 .map(|trace| trace.as_bytes().to_vec().into())
                 .unwrap_or_default(),
             policy: self.policy,
+            door: self.door,
             tenant: self.tenant,
             user: self.user,
             agent: self.agent.unwrap_or_default(),
@@ -264,6 +269,7 @@ impl Line {
             vouched,
             error_percent,
             intent_doubted,
+            flagged,
             ..Decision::default()
         };
         let outcome = self.outcome.map(|it| {
@@ -281,6 +287,7 @@ impl Line {
                 }),
                 detail: it.detail.unwrap_or_default(),
                 returns: it.returns.unwrap_or_default(),
+                result_bytes: it.result_bytes,
                 cleaning: it.cleaning,
                 result,
                 result_form,

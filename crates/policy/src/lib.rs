@@ -158,7 +158,9 @@ impl Policy {
         let (entry, decoded) =
             (self.tool(&[kind.prefix(), uri].concat())?, percent_encoding::percent_decode_str(uri).decode_utf8_lossy());
         let (scheme, path) = decoded.split_at(decoded.find("://").map_or(0, |at| at + 3));
-        let segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']).enumerate();
+        let segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']);
+        // Some servers drop what follows a `;`.
+        let segments = segments.map(|segment| segment.split(';').next().unwrap_or_default()).enumerate();
         let path = Vec::from_iter(
             segments.filter(|(index, segment)| *index == 0 || !segment.is_empty()).map(|(_, segment)| segment),
         )

@@ -104,7 +104,7 @@ impl KnownTargets {
     pub fn has(&self, value: &str) -> bool {
         // `docs.example.com/x@evil.com` is an address at evil.com.
         let misleads = |word: &str| {
-            word.contains("..")
+            value.contains("..")
                 || word.to_ascii_lowercase().contains("%2e")
                 || word.contains('@') && word.contains('/') && !value.contains("://")
         };

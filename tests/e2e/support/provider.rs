@@ -103,14 +103,9 @@ async fn answer(State(provider): State<Arc<Provider>>, uri: Uri, headers: Header
         [("input", 10), ("cached", 0), ("output", 5)].map(|(key, usual)| mock[key].as_u64().unwrap_or(usual));
     let (output, text) = (output.min(cap), mock["text"].as_str().unwrap_or("Hi"));
     *provider.total.lock() += input + cached + output;
-    let calls = Vec::from_iter(
-        mock["calls"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .enumerate()
-            .map(|(n, call)| (format!("call_{n}"), &call[0], call[1].to_string())),
-    );
+    let calls = Vec::from_iter(mock["calls"].as_array().into_iter().flatten().enumerate().map(|(n, call)| {
+        (call[2].as_str().map_or_else(|| format!("call_{n}"), Into::into), &call[0], call[1].to_string())
+    }));
     let (whole, mut events) = match uri.path() {
         CHAT => chat(
             text,

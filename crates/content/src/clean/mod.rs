@@ -12,6 +12,7 @@ use std::{borrow::Cow, sync::LazyLock};
 use base64::{Engine, engine::general_purpose::STANDARD};
 pub use boundary::Boundary;
 use memchr::memmem::Finder;
+pub use shorten::truncation_mark;
 
 use crate::{
     Masker, Redactor, Screen,

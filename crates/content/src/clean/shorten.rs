@@ -14,6 +14,8 @@ pub(super) const KEY: &str = "pawlgate/truncated";
 const MAX_DEPTH: usize = 16;
 /// A string with no more tokens than this is never cut: it may be an id, or one of a schema's choices.
 const SHORT: u64 = 24;
+/// Past the limit, records keep their keys for an eighth of it more, or for so many tokens.
+const LEAST_SPARE: u64 = 200;
 
 pub(super) fn text(text: &str, max: u64) -> Option<String> {
     let (all, head) = (tokens::estimate(text.as_bytes()), tokens::head(text, max));
@@ -63,20 +65,27 @@ pub(super) fn result(result: &str, max: u64) -> Option<String> {
 
 /// Of a resource or a prompt, which has no place for a note but its text.
 fn texts(result: &str, max: u64) -> Option<String> {
-    let mut left = max;
+    let (mut left, mut has_told) = (max, false);
     json::walk(result, |scalar| {
         let whole = (!scalar.is_key && scalar.path.last()? == "text").then(|| scalar.text())?;
         let (room, is_json) = (left, json::is_structure(&whole));
         left = left.saturating_sub(tokens::estimate(whole.as_bytes()));
-        if is_json { structure(&whole, room) } else { text(&whole, room) }.map(|cut| json::quote(&cut))
+        let cut = match (has_told, is_json) {
+            (true, _) => Some(truncation_mark()).filter(|mark| mark.len() < whole.len()),
+            (_, true) => structure(&whole, room),
+            _ => text(&whole, room),
+        }?;
+        has_told = true;
+        Some(json::quote(&cut))
     })
 }
 
 /// JSON stays JSON: lists lose their last items and strings their ends, and the note stands in one more member or item.
 pub(super) fn structure(json: &str, max: u64) -> Option<String> {
     let all = tokens::estimate(json.as_bytes());
-    let mut cut = Cut { left: max, note: note(max, all), has_told: false, has_dropped: false };
-    let shorter = (all > max).then(|| cut.value(json, 0)).filter(|shorter| shorter.len() < json.len())?;
+    let mut cut =
+        Cut { left: max, spare: LEAST_SPARE.max(max / 8), note: note(max, all), has_told: false, has_dropped: false };
+    let shorter = (all > max).then(|| cut.value(json, 0)).flatten().filter(|shorter| shorter.len() < json.len())?;
     if cut.has_told && !cut.has_dropped {
         return Some(shorter);
     }
@@ -91,6 +100,11 @@ fn note(kept: u64, all: u64) -> String {
     )
 }
 
+/// In the place of a text that is cut whole.
+pub fn truncation_mark() -> String {
+    format!("[truncated{SIGNATURE}]")
+}
+
 /// Whether a JSON string is that note and nothing else, and so is harmless whoever wrote it.
 pub(super) fn is_note(json: &str) -> bool {
     let letters = |text: &str| text.replace(|char: char| char.is_ascii_digit() || char == '"', "");
@@ -99,27 +113,32 @@ pub(super) fn is_note(json: &str) -> bool {
 
 struct Cut {
     left: u64,
+    spare: u64,
     note: String,
     has_told: bool,
     has_dropped: bool,
 }
 
 impl Cut {
-    fn value(&mut self, json: &str, depth: usize) -> String {
+    /// `None` for one that neither fits nor can be cut.
+    fn value(&mut self, json: &str, depth: usize) -> Option<String> {
         let (json, tokens) = (json.trim(), tokens::estimate(json.as_bytes()));
         let shorter = (tokens > self.left.max(SHORT)).then(|| self.shorter(json, depth)).flatten();
-        self.left = self.left.saturating_sub(if shorter.is_some() { 0 } else { tokens });
-        shorter.unwrap_or_else(|| json.into())
+        shorter.or_else(|| self.spend(tokens).then(|| json.into()))
+    }
+
+    /// Returns whether there was room.
+    fn spend(&mut self, tokens: u64) -> bool {
+        let Some(spare) = self.spare.checked_sub(tokens.saturating_sub(self.left)) else { return false };
+        (self.left, self.spare) = (self.left.saturating_sub(tokens), spare);
+        true
     }
 
     fn shorter(&mut self, json: &str, depth: usize) -> Option<String> {
         if let Some(text) = json::string(json) {
             let head = tokens::head(&text, std::mem::take(&mut self.left));
-            let note = if std::mem::replace(&mut self.has_told, true) {
-                format!("[truncated{SIGNATURE}]")
-            } else {
-                self.note.clone()
-            };
+            let note = if std::mem::replace(&mut self.has_told, true) { truncation_mark() } else { self.note.clone() };
+            self.spare = self.spare.saturating_sub(tokens::estimate(truncation_mark().as_bytes()));
             return Some(json::quote(&format!("{head}\n{note}")));
         }
         let members: Vec<(String, &str)> = match json.as_bytes().first()? {
@@ -133,7 +152,7 @@ impl Cut {
             }
             _ => return None,
         };
-        // A record keeps all of its keys, which a schema may require. A map with many does not.
+        // A record keeps its keys while there are tokens to spare, since a schema may require them. A map with many does not.
         let (is_record, count) = (json.starts_with('{') && members.len() <= 64, members.len());
         let mut kept = Vec::new();
         for (key, value) in members.into_iter().take(if depth < MAX_DEPTH { usize::MAX } else { 0 }) {
@@ -143,8 +162,9 @@ impl Cut {
             {
                 break;
             }
-            self.left = self.left.saturating_sub(tokens::estimate(key.as_bytes()));
-            kept.push(key + &self.value(value, depth + 1));
+            let has_room = self.spend(tokens::estimate(key.as_bytes()));
+            let Some(value) = has_room.then(|| self.value(value, depth + 1)).flatten() else { break };
+            kept.push(key + &value);
         }
         self.has_dropped |= kept.len() < count;
         Some(if json.starts_with('{') { format!("{{{}}}", kept.join(",")) } else { json::list(&kept) })

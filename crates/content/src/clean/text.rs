@@ -55,6 +55,10 @@ impl Cleaner<'_> {
             findings.layers -= 1;
             return cleaned;
         }
+        if findings.layers < LAYERS && leads.reads_keys && is_json_lines(text) {
+            let lines = text.split_inclusive('\n').map(|line| self.text(line, findings).unwrap_or_else(|| line.into()));
+            return Some(String::from_iter(lines)).filter(|cleaned| cleaned != text);
+        }
         let Survey { spans, passages, .. } = survey;
         if spans.is_empty() {
             return (!passages.is_empty()).then(|| self.withhold(text, passages, findings));
@@ -119,6 +123,10 @@ impl Cleaner<'_> {
             }
         })
     }
+}
+
+fn is_json_lines(text: &str) -> bool {
+    json::may_be_structure(text) && text.lines().all(|line| line.trim().is_empty() || json::is_structure(line))
 }
 
 fn mask(name: &str, findings: &mut Findings) -> String {

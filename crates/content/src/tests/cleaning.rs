@@ -38,6 +38,8 @@ fn only_the_span_is_redacted_and_only_if_its_checksum_holds() {
         (r"'x\n", "müller@corp.de", "'", "email"),
         ("name: DB_PASSWORD\n  value: ", "hunter2", "\n", "secrets"),
         ("{'ssn': '", "123", "'}", "ssn"),
+        ("{'ssn': [", "'123', '456'", "]}", "ssn"),
+        ("{'ssn': {", "'n': 123", "}}", "ssn"),
         ("电话", "13812345678", "", "phone"),
         ("use ", &token, " here", "secrets"),
         ("pwd=", "hunter2", "&a", "secrets"),
@@ -194,6 +196,33 @@ fn a_long_result_is_cut_on_characters_with_a_note_and_stays_acceptable() {
     assert!(as_text["content"][0]["text"].as_str().unwrap().starts_with("The call succeeded."));
     let deep = format!("{}{rows}{}", "[".repeat(5000), "]".repeat(5000));
     assert!(clean(cleaner, &deep, Form::Raw).len() < 2000);
+}
+
+#[test]
+fn no_shape_of_json_gets_far_past_the_limit() {
+    let record = |keys: u32, value: Value| Value::from_iter((0..keys).map(|key| (format!("key{key}"), value.clone())));
+    let cleaner = Cleaner { max_tokens: Some(500), ..Cleaner::default() };
+    for json in [
+        record(40, record(40, record(20, json!("Save changes")))).to_string(),
+        record(60, record(60, json!("word ".repeat(50)))).to_string(),
+        json!({"long key ".repeat(9000): 1}).to_string(),
+        format!("[{}]", "1".repeat(90_000)),
+    ] {
+        let cut = clean(cleaner, &json, Form::Raw);
+        assert!(json::is_structure(&cut) && cut.contains("Narrow your query"), "{cut}");
+        assert!(tokens::estimate(cut.as_bytes()) < 900, "{cut}");
+    }
+    let resource = clean_result(cleaner, &json!({"contents": vec![json!({"text": "word ".repeat(200)}); 50]}));
+    assert_eq!(resource.to_string().matches("Narrow your query").count(), 1);
+    assert_eq!(resource["contents"][49]["text"], "[truncated by pawlgate]");
+}
+
+#[test]
+fn a_path_is_redacted_in_each_of_json_lines() {
+    let redactor = redactor();
+    let lines = |ssn: &str| format!("{}\r\n\n", json!({"people": {"ann": {"ssn": {"n": [ssn]}}}})).repeat(2);
+    let cleaned = clean(Cleaner { redactor: Some(&redactor), ..Cleaner::default() }, &lines("123"), Form::Raw);
+    assert_eq!(cleaned, lines("[redacted by pawlgate: ssn]"));
 }
 
 #[test]

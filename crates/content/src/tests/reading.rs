@@ -11,12 +11,16 @@ fn an_address_is_one_word_whatever_stands_around_it() {
         words::of("删除/data/临时 张三@c.com a(1).txt 1,250 7,8").join(" "),
         "删 除 /data/临时 张三@c.com a(1).txt 1,250 7 8"
     );
-    assert_eq!(["Le Marais", "$5", "*.log", "$HOME"].map(words::spell), [true, true, false, false]);
+    assert_eq!(["Le Marais", "$5", "../a/../b.txt", "Bob <b@c.io>"].map(words::spell), [true; 4]);
+    assert_eq!(
+        ["*.log", "$HOME", "/a/b/..", "/a/../../", "a ..", r"C:\a\..", ">/a", "a < b"].map(words::spell),
+        [false; 8]
+    );
 }
 
 #[test]
 fn links_are_found_whole() {
-    let text = "see [a](https://a.com/x), WWW.b.com. ftp://c.org/d! 见www.e.cn了解。 https://ok.com中.evil.com https://ok.com,x@evil.com a.txt www. ://";
+    let text = "see [a](https://a.com/x), WWW.b.com. ftp://c.org/d! 见www.e.cn了解。 https://ok.com中.evil.com https://ok.com,x@evil.com a.txt www. :// https://... (https://f.io/a/..)";
     assert_eq!(
         Vec::from_iter(words::links(text)),
         [
@@ -25,7 +29,8 @@ fn links_are_found_whole() {
             "ftp://c.org/d",
             "www.e.cn了解",
             "https://ok.com中.evil.com",
-            "https://ok.com,x@evil.com"
+            "https://ok.com,x@evil.com",
+            "https://f.io/a/.."
         ]
     );
 }

@@ -80,6 +80,7 @@ impl Control {
                     continue;
                 }
                 counts.add(&audited);
+                rollouts::tally(&mut fresh.addition.tallies, &policy, &audited);
                 let rows = &mut fresh.addition.rows;
                 let call = audited.outcome.as_ref().and_then(|outcome| open_calls.remove(&outcome.call_id));
                 // One with a code keeps a row of its own, by which its call is found.
@@ -92,7 +93,6 @@ impl Control {
                 }
                 if let Some(decision) = &audited.decision {
                     open_calls.insert(decision.call_id.clone(), rows.len());
-                    rollouts::tally(&mut fresh.addition.tallies, &policy, decision);
                 }
                 let mut body = Vec::with_capacity(bytes.len() + named.len() + 96);
                 [&bytes, named.as_slice()].into_iter().for_each(|piece| body.extend_from_slice(piece));

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The rule of a refusal that met a stop and did not cause it.
-pub(crate) const ALREADY_STOPPED: &str = "conversation";
+pub const ALREADY_STOPPED: &str = "conversation";
 
 pub(crate) struct Admission<'a> {
     /// The claim of any idempotency key, the conversation's turn, one operation for each of `limits`,

@@ -18,6 +18,8 @@ use crate::{
     Call, Code, Door, Reach, Refusal, Status, Ticket,
     conversation::Conversation,
     provenance::{CHANGED, FLAGGED, Lesson, UNHEARD, UNREAD},
+    result::was_held,
+    screening,
 };
 
 /// Records come in the order of their nodes' clocks. This much disagreement with the ledger's order is put right.
@@ -37,7 +39,8 @@ pub struct Replayer {
 enum Due {
     Begin,
     Count(Box<(Conversation<'static>, Refusal)>, Ruling),
-    End(Box<Ticket>),
+    /// With the call's ruling, if its result may yet overturn that.
+    End(Box<Ticket>, Option<Ruling>),
 }
 
 impl Replayer {
@@ -86,17 +89,19 @@ impl Replayer {
             match (due, &event.decision, &event.entry) {
                 (Due::Begin, Some(decision), _) => {
                     let Tried { ruling, ticket, to_count } = self.decide(decision, event.outcome.as_ref());
+                    let mut ruling = Some(ruling);
                     if let Some(ticket) = ticket {
                         let ended = event.outcome.as_ref().map_or(0, |outcome| outcome.order);
-                        self.put_off(ended.max(order), Arc::clone(&event), Due::End(ticket));
+                        let open = ruling.take_if(|_| self.rehearsal.if_flagged(&ticket).is_some());
+                        self.put_off(ended.max(order), Arc::clone(&event), Due::End(ticket, open));
                     }
-                    match to_count {
-                        Some(refusal) => self.put_off(
+                    match (ruling, to_count) {
+                        (Some(ruling), Some(refusal)) => self.put_off(
                             decision.counted_order.max(order),
                             Arc::clone(&event),
                             Due::Count(refusal, ruling),
                         ),
-                        None => ruled(&event, ruling),
+                        (ruling, _) => ruling.into_iter().for_each(|ruling| ruled(&event, ruling)),
                     }
                 }
                 (Due::Count(refusal, mut ruling), Some(decision), _) => {
@@ -105,7 +110,13 @@ impl Replayer {
                     self.rehearsal.count(*refusal, &mut ruling);
                     ruled(&event, if is_as_recorded { before } else { ruling });
                 }
-                (Due::End(ticket), Some(decision), _) => self.end(*ticket, decision, event.outcome.as_ref()),
+                (Due::End(ticket, open), Some(decision), _) => {
+                    let held_back = self.end(*ticket, decision, event.outcome.as_ref());
+                    self.rehearsal.engine.breakers.take_reports();
+                    if let Some(ruling) = open {
+                        ruled(&event, held_back.filter(|_| ruling.verdict != Verdict::Undecidable).unwrap_or(ruling));
+                    }
+                }
                 (_, _, Some(entry)) => self.enter(entry),
                 _ => {}
             }
@@ -145,13 +156,15 @@ impl Replayer {
             unknown: &unknown,
             vouched: &decision.vouched,
             error_percent: decision.error_percent,
+            was_flagged: decision.flagged,
+            had_mask: decision.code == Code::BlockedContent.name() && decision.rule == screening::MASK_RULE,
             is_astray: decision.intent_doubted,
             is_approved,
             has_run: decision.code.is_empty(),
         };
         let is_as_recorded = is_as_recorded(decision, outcome);
         let mut tried = match is_as_recorded {
-            true => Tried { ruling: Ruling::recorded(decision), ticket: None, to_count: None },
+            true => Tried { ruling: Ruling::recorded(decision, outcome), ticket: None, to_count: None },
             false => self.rehearsal.decide(&call, given),
         };
         let stays_refused = is_as_recorded
@@ -163,12 +176,14 @@ impl Replayer {
         tried
     }
 
-    /// A call that only now runs is taken to succeed.
-    fn end(&self, mut ticket: Ticket, decision: &Decision, outcome: Option<&Outcome>) {
+    /// A call that only now runs is taken to succeed. Returns what its caller is told in place of the result, if anything.
+    fn end(&self, mut ticket: Ticket, decision: &Decision, outcome: Option<&Outcome>) -> Option<Ruling> {
         let status = match outcome {
             Some(outcome) => Status::ALL.into_iter().find(|status| status.name() == outcome.status),
             None => (!decision.was_let_through()).then_some(Status::Ok),
         };
+        // Nobody is asked about a result that comes back in a model's history.
+        ticket.review.take_if(|_| decision.door == Door::Model.name() && !outcome.is_some_and(was_held));
         let is_unanswered = outcome.is_some_and(|outcome| outcome.code == Code::OutcomeUnknown.name());
         let (result, detail) = (recall(&mut ticket, status, outcome), outcome.map_or("", |outcome| &outcome.detail));
         match status {
@@ -182,9 +197,17 @@ impl Replayer {
                 self.rehearsal.fail(ticket, if is_unanswered { Reach::Unknown } else { Reach::Faulted }, detail)
             }
             Some(Status::Replayed) => _ = self.rehearsal.close(ticket, Status::Ok, result),
-            Some(status) => _ = self.rehearsal.close(ticket, status, result),
+            Some(status) => {
+                let is_unscreened = result.form.is_empty()
+                    && outcome.is_some_and(|it| it.result_bytes > 0 && it.returns == policy::Returns::Trusted.name());
+                let unknown = is_unscreened.then(|| {
+                    let lack = Refusal::new(Code::BlockedContent, screening::RULE, "the record lacks its result");
+                    Ruling::of(Verdict::Undecidable, lack)
+                });
+                return self.rehearsal.close(ticket, status, result).or(unknown);
+            }
         }
-        self.rehearsal.engine.breakers.take_reports();
+        None
     }
 
     fn enter(&self, entry: &Entry) {
@@ -212,7 +235,7 @@ fn recall(ticket: &mut Ticket, status: Option<Status>, outcome: Option<&Outcome>
     let is_lacking = !is_whole || was("redacted") || result.contains(content::MASK);
     let marks = [
         (is_lacking && ticket.voucher.is_some() && matches!(status, Some(Status::Ok | Status::Replayed)), UNREAD),
-        (!is_whole && was("screened") && ticket.returns != policy::Returns::Trusted, FLAGGED),
+        (is_lacking && was("screened") && ticket.returns != policy::Returns::Trusted, FLAGGED),
         (status == Some(Status::Ok) && returns != ticket.returns.name(), CHANGED),
     ];
     marks.into_iter().filter(|&(holds, _)| holds).for_each(|(_, mark)| ticket.marks |= mark);

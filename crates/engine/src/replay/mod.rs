@@ -10,6 +10,8 @@ pub(crate) use rehearsal::Given;
 pub use report::Reporter;
 pub use script::{Answer, Script};
 
+use crate::{Code, result::was_held, screening::RULE};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
     Allow,
@@ -52,15 +54,20 @@ impl Ruling {
         }
     }
 
-    /// What a recorded call met.
-    pub fn recorded(decision: &api::Decision) -> Self {
-        let (verdict, code) = match decision.code.as_str() {
+    /// What a recorded call met, or its result did.
+    pub fn recorded(decision: &api::Decision, outcome: Option<&api::Outcome>) -> Self {
+        let (code, rule) = match outcome.filter(|outcome| !outcome.cleaning.is_empty()) {
+            Some(outcome) if was_held(outcome) => ("approval_pending", RULE),
+            Some(outcome) if outcome.code == Code::BlockedContent.name() => (outcome.code.as_str(), RULE),
+            _ => (decision.code.as_str(), decision.rule.as_str()),
+        };
+        let (verdict, code) = match code {
             _ if decision.observed => (Verdict::Allow, ""),
             "" if decision.approval_id.is_empty() => (Verdict::Allow, ""),
             "" | "approval_pending" | "approval_denied" => (Verdict::Approve, "approval_pending"),
             code => (Verdict::Refuse, code),
         };
-        Self { verdict, code: code.into(), ..Self::allowed(&decision.rule) }
+        Self { verdict, code: code.into(), ..Self::allowed(rule) }
     }
 
     pub fn differs_from(&self, other: &Self) -> bool {

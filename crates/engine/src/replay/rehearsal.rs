@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use futures_util::FutureExt;
 use identity::{KeyVersions, Root, Trust, Verifier};
 use ledger::{Ledger, Op, Stamp};
-use policy::{Policy, Sampling};
+use policy::{Mode, OnInjection, Policy, Returns, Sampling};
 
 use super::{Ruling, Verdict};
 use crate::{
@@ -27,8 +27,9 @@ use crate::{
     conversation::Conversation,
     journey::Cleared,
     permit::Permit,
-    provenance::Answers,
+    provenance::{Answers, FLAGGED},
     refusal::Cause,
+    result,
 };
 
 /// The most that `--max-json-depth` can be.
@@ -61,6 +62,9 @@ pub(crate) struct Given<'a> {
     /// What the ledger answered then, for where the record lacks what it went by.
     pub(crate) vouched: &'a Answers,
     pub(crate) error_percent: Option<u32>,
+    /// What screening found in its arguments then, for where the record lacks some.
+    pub(crate) was_flagged: bool,
+    pub(crate) had_mask: bool,
     /// What `check_intent` made of it.
     pub(super) is_astray: bool,
     /// If a person is asked, they approve.
@@ -170,16 +174,21 @@ impl Rehearsal {
         }
     }
 
+    /// What the caller is told in place of a result in which screening finds something, if anything.
+    pub(super) fn if_flagged(&self, ticket: &Ticket) -> Option<Ruling> {
+        let policy = &self.revision.policy;
+        match policy.tool(&ticket.tool)?.content.on_injection {
+            _ if policy.mode == Mode::Observe || ticket.returns == Returns::Trusted => None,
+            OnInjection::Refuse => Some(Ruling::of(Verdict::Refuse, result::blocked(&ticket.tool))),
+            _ => ticket.review.as_ref().map(|_| Ruling::of(Verdict::Approve, Review::pending(&ticket.tool))),
+        }
+    }
+
     /// Returns what the caller is told in place of the result, if anything. Nobody is asked to review one.
     pub(super) fn close(&self, ticket: Ticket, status: Status, result: KeptResult) -> Option<Ruling> {
-        let tool = ticket.tool.clone();
-        let refusal =
-            at_once(Permit::new(&self.engine, ticket).close(status, &self.revision, result, (None, &()))).err()?;
-        Some(if refusal.code == crate::Code::BlockedContent {
-            Ruling::of(Verdict::Refuse, refusal)
-        } else {
-            Ruling::of(Verdict::Approve, Review::pending(&tool))
-        })
+        let (held_back, is_flagged) = (self.if_flagged(&ticket), ticket.marks & FLAGGED != 0);
+        let handed = at_once(Permit::new(&self.engine, ticket).close(status, &self.revision, result, (None, &())));
+        held_back.filter(|_| is_flagged || handed.is_err())
     }
 
     pub(super) fn settle(&self, ticket: Ticket, usage: Option<api::Usage>) {

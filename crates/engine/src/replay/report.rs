@@ -43,7 +43,7 @@ impl Reporter {
 
     pub fn add_recorded(&mut self, event: &Audited, now: &Ruling) {
         let Some(decision) = &event.decision else { return };
-        self.add(&Ruling::recorded(decision), now, || Example {
+        self.add(&Ruling::recorded(decision, event.outcome.as_ref()), now, || Example {
             call: api::id(&decision.call_id).to_string(),
             conversation: decision.conversation.clone(),
             user: decision.user.clone(),

@@ -55,6 +55,8 @@ impl Script {
             unknown: &[],
             vouched: &Default::default(),
             error_percent: None,
+            was_flagged: false,
+            had_mask: false,
             is_astray: false,
             is_approved,
             has_run: true,

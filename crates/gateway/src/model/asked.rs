@@ -2,6 +2,7 @@
 
 use content::json::{self, Object};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 /// Where a call may have its arguments: as JSON within a string, as an object, or as free text.
 const FIELDS: [&str; 5] = ["arguments", "input", "action", "actions", "operation"];
@@ -10,6 +11,8 @@ const FIELDS: [&str; 5] = ["arguments", "input", "action", "actions", "operation
 pub(super) struct Asked {
     pub(super) id: String,
     pub(super) name: String,
+    /// The `type` of its item.
+    pub(super) kind: String,
     /// JSON text, not yet checked. Anything but an object is within one, under its field's name.
     pub(super) arguments: String,
 }
@@ -30,11 +33,32 @@ impl Asked {
             None => String::new(),
         };
         let name = call.string("name").map_or_else(|| kind.trim_end_matches("_call").into(), String::from);
-        Some(Self { id: id.into(), name, arguments }.or_empty())
+        Some(Self { id: id.into(), name, kind: kind.into(), arguments }.or_empty())
     }
 
     pub(super) fn or_empty(self) -> Self {
         if self.arguments.trim().is_empty() { Self { arguments: "{}".into(), ..self } } else { self }
+    }
+
+    pub(super) fn is_same_call(&self, other: &Self) -> bool {
+        let value = |asked: &Self| serde_json::from_str::<Value>(&asked.arguments).ok();
+        (&self.id, &self.name) == (&other.id, &other.name)
+            && (self.arguments == other.arguments || value(self).is_some_and(|own| Some(own) == value(other)))
+    }
+
+    /// The item of the Responses API that answers it with `sentence`.
+    pub(super) fn output(&self, sentence: &str) -> String {
+        let (kind, id) = (format!("{}_output", self.kind), &self.id);
+        match self.kind.as_str() {
+            "apply_patch_call" => json!({"type": kind, "call_id": id, "status": "failed", "output": sentence}),
+            "local_shell_call" => json!({"type": kind, "call_id": id, "id": id, "output": sentence}),
+            "shell_call" => {
+                let failed = json!({"stdout": "", "stderr": sentence, "outcome": {"type": "exit", "exit_code": 1}});
+                json!({"type": kind, "call_id": id, "output": [failed]})
+            }
+            _ => json!({"type": kind, "call_id": id, "output": sentence}),
+        }
+        .to_string()
     }
 
     /// `item` with `arguments` in place of its own.

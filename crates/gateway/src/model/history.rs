@@ -28,6 +28,8 @@ pub(super) struct History {
     /// Those since the model's last message, of tools that run inside the agent.
     pub(super) results: Vec<(Arc<Asked>, KeptResult)>,
     pub(super) taints: bool,
+    /// Of each message that the request has now.
+    roles: Vec<Role>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,44 +46,52 @@ struct Reader<'a> {
     history: History,
 }
 
-pub(super) fn read(
-    request: &mut Request,
-    revision: &Revision,
-    model: Option<&Model>,
-    earlier: &Stored,
-) -> Result<History, Fault> {
+pub(super) fn read(request: &mut Request, revision: &Revision, earlier: &Stored) -> Result<History, Fault> {
     let (Request { api, body, .. }, calls) =
         (request, earlier.calls.iter().map(|asked| (asked.id.clone(), Arc::new(asked.clone()))).collect());
-    let (key, mut reader) = (
-        if *api == Api::Responses { "input" } else { "messages" },
-        Reader { revision, calls, history: History::default() },
-    );
+    let (key, mut reader) = (key(*api), Reader { revision, calls, history: History::default() });
     let json = body.borrow(key).unwrap_or("[]");
     let only = json.starts_with('"').then(|| format!(r#"{{"role":"user","content":{json}}}"#));
     let items = only.as_deref().map_or_else(|| json::items(json), |only| vec![only]);
-    let mut messages = items.iter().map(|item| reader.message(item)).collect::<Result<Vec<_>, _>>()?;
-    let mut has_changed = messages.iter().any(|(_, json)| matches!(json, Cow::Owned(_)));
+    // The provider has kept those calls, and takes no further input until they are answered. So they always stay.
+    let refused = earlier.refused.iter().map(|json| Ok((Role::System, Cow::Owned(json.clone()))));
+    let messages = refused.chain(items.iter().map(|item| reader.message(item))).collect::<Result<Vec<_>, _>>()?;
+    if messages.iter().any(|(_, json)| matches!(json, Cow::Owned(_))) {
+        body.set(key, json::list(messages.iter().map(|(_, json)| json)));
+    }
+    Ok(History { roles: messages.iter().map(|&(role, _)| role).collect(), ..reader.history })
+}
 
-    if let Some(model) = model.filter(|model| {
-        revision.policy.mode != Mode::Observe && model.max_history_messages.min(model.max_history_tokens) < u64::MAX
-    }) {
-        shorten(&mut messages, model);
-        has_changed |= messages.len() < items.len();
+fn key(api: Api) -> &'static str {
+    if api == Api::Responses { "input" } else { "messages" }
+}
+
+impl History {
+    /// Applies the `history` and the `system` of `model`, unless that instruction `is_pinned` already.
+    pub(super) fn hold_to(&mut self, request: &mut Request, revision: &Revision, model: &Model, is_pinned: bool) {
+        let (Request { api, body, .. }, system) = (request, model.system.as_deref().filter(|_| !is_pinned));
+        let is_limited = revision.policy.mode != Mode::Observe
+            && model.max_history_messages.min(model.max_history_tokens) < u64::MAX;
+        let first = system
+            .filter(|_| *api == Api::Chat)
+            .map(|system| format!(r#"{{"role":"system","content":{}}}"#, json::quote(system)));
+        if is_limited || first.is_some() {
+            let items = json::items(body.get(key(*api)).unwrap_or_default());
+            let mut messages = Vec::from_iter(first.as_deref().map(|json| (Role::System, json)));
+            messages.extend(self.roles.iter().copied().zip(items.iter().copied()));
+            if is_limited {
+                shorten(&mut messages, model);
+            }
+            if first.is_some() || messages.len() < items.len() {
+                let (roles, kept): (_, Vec<_>) = messages.into_iter().unzip();
+                self.roles = roles;
+                body.set(key(*api), json::list(kept));
+            }
+        }
+        if let Some(system) = system.filter(|_| *api != Api::Chat) {
+            pin(body, if *api == Api::Responses { "instructions" } else { "system" }, system);
+        }
     }
-    // The provider has kept those calls, and takes no further input until they are answered.
-    let mut first = earlier.refused.clone();
-    match (model.and_then(|model| model.system.as_deref()), *api) {
-        (Some(system), Api::Chat) => first.push(format!(r#"{{"role":"system","content":{}}}"#, json::quote(system))),
-        (Some(system), api) => pin(body, if api == Api::Responses { "instructions" } else { "system" }, system),
-        (None, _) => {}
-    }
-    if has_changed || !first.is_empty() {
-        body.set(
-            key,
-            json::list(first.iter().map(String::as_str).chain(messages.iter().map(|(_, json)| json.as_ref()))),
-        );
-    }
-    Ok(reader.history)
 }
 
 impl Reader<'_> {
@@ -148,14 +158,13 @@ impl Reader<'_> {
             .filter(|_| entry.is_none_or(|entry| entry.upstream.is_none()) && self.history.results.len() < MAX_RESULTS)
             .filter(|asked| self.history.results.iter().all(|(other, _)| !Arc::ptr_eq(asked, other)));
 
+        let mut clean = self.revision.history_cleaner(entry, name);
         let cleaned = json::walk(holder.borrow(key).unwrap_or_default(), |scalar| {
-            let is_text =
-                scalar.path.last().is_none_or(|key| matches!(key.as_ref(), "text" | "stdout" | "stderr" | "content"));
-            let text = (is_text && scalar.is_string() && !scalar.is_key).then(|| scalar.text())?;
+            let text = is_read(&scalar).then(|| scalar.text())?;
             if own.is_some() {
                 whole.extend([if whole.is_empty() { "" } else { "\n" }, &text]);
             }
-            self.revision.clean_history(entry, name, &text).map(|cleaned| json::quote(&cleaned))
+            clean(&text, is_label(&scalar)).map(|cleaned| json::quote(&cleaned))
         });
         let result = KeptResult::raw(whole, holder.get("is_error") == Some("true"));
         self.history.results.extend(own.map(|asked| (Arc::clone(asked), result)));
@@ -164,9 +173,27 @@ impl Reader<'_> {
     }
 }
 
+/// Whether a model reads this part of a result as text.
+fn is_read(scalar: &json::Scalar) -> bool {
+    let is_base64 = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte));
+    scalar.is_string()
+        && !scalar.is_key
+        && scalar.path.last().is_none_or(|key| match key.as_ref() {
+            "text" | "stdout" | "stderr" | "content" | "context" => true,
+            // Of a document, or of a picture.
+            "data" => !is_base64(&scalar.text()),
+            _ => is_label(scalar),
+        })
+}
+
+/// Providers repeat these in citations.
+fn is_label(scalar: &json::Scalar) -> bool {
+    scalar.path.last().is_some_and(|key| key == "title" || key == "source")
+}
+
 /// Whenever a limit is passed, the history is cut to half of it, so that it stays the same for many turns. A call and its
 /// result go together. The instructions stay, and so does the user's last message before the cut.
-fn shorten(messages: &mut Vec<(Role, Cow<str>)>, model: &Model) {
+fn shorten(messages: &mut Vec<(Role, &str)>, model: &Model) {
     let limits = [model.max_history_messages, model.max_history_tokens];
     let (mut starts, mut cut, mut total, mut last) = (VecDeque::new(), (0, [0; 2]), [0u64; 2], Role::System);
     for (index, (role, json)) in messages.iter().enumerate().filter(|(_, (role, _))| *role != Role::System) {

@@ -106,7 +106,8 @@ impl Gateway {
             None => answer::Stored::default(),
         };
         let (removed_tools, hosted) = tools::narrow(&mut request, &self.engine, revision, call)?;
-        let history = history::read(&mut request, revision, model, &earlier)?;
+        let mut history = history::read(&mut request, revision, &earlier)?;
+        model.into_iter().for_each(|model| history.hold_to(&mut request, revision, model, false));
         let input = earlier.tokens + estimate::input(&request);
         let wants = if is_count {
             Wants::new(model, 0, Some(0), 1)
@@ -116,6 +117,10 @@ impl Gateway {
 
         let (removed, wants) = (removed_tools.join(", "), Wants { removed_tools, ..wants });
         let mut opened = pipe.opened(self.engine.open(revision, &Call { tool: &name, ..*call }, Some(wants))).await?;
+        if let Some((asked, cheaper)) = model.zip(opened.entry.model.as_deref()).filter(|(a, b)| !std::ptr::eq(*a, *b))
+        {
+            history.hold_to(&mut request, revision, cheaper, cheaper.system == asked.system);
+        }
         let (stores, wants_usage, choices) = (request.stores(), request.wants_usage(), request.choices);
         let body = request.finish(&opened, is_count).into_bytes().into();
         let (mut sent, mut own) = (chosen(&head.headers, &SENT), HeaderMap::new());

@@ -60,7 +60,8 @@ rules:
         args.filter(key, key.lowerAscii().endsWith("path") || key == "glob").map(key, args[key]).exists(path,
           [path, "/home/me/project" + "/" + path].exists(full,
             path_within(full.lowerAscii(), "/home/me/project/.pawlgate".lowerAscii()))
-          || tool.effect == "read" && path.lowerAscii().endsWith(".claude/settings.local.json")
+          || tool.effect == "read" && path.lowerAscii().contains("settings.local.json")   // it holds the hooks' token
+          || tool.name == "Grep" && path.lowerAscii().matches(r'\.claude[/.]*$')
           || path.lowerAscii().split("/").exists(part,
             part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json"]))
 
@@ -80,7 +81,7 @@ rules:
       when: |
         !args.filter(key, key.endsWith("path")).map(key, args[key]).all(path,
           ["/home/me/project", "/tmp", "/private/tmp"].exists(folder, path_within(path, folder))
-          || path.matches(r'/\.claude/(plans|projects/[\w-]+/memory)/[\w-]+\.md$'))
+          || path_within(path, "/home/me/.claude") && path.matches(r'/\.claude/(plans|projects/[\w-]+/memory)/[\w-]+\.md$'))
 
   - name: file-outside-the-repository
     approve:
@@ -107,7 +108,7 @@ rules:
         args.command.replace('"', "").replace("'", "").replace("@", " ").split(" ").exists(word,
           [word, "/home/me/project" + "/" + word].exists(full, path_within(full, "/home/me/project/.pawlgate"))
           || word.contains("/") && word.split("/").exists(part,
-            part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json"]))
+            part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json", "settings.local.json"]))
 
   - name: commands-leave-settings-unchanged
     deny:
@@ -172,11 +173,11 @@ rules:
           .replace("/home/me/project", " <repository>").matches(r'''(?x)
             (\s|=|\s-\w+)[/~] | <repository>[^/\s;&|]                     # an absolute path outside the repository
           | (\s|=|/|\s-\w+)\.\.([/\s;&|]|$)                               # ..
-          | \s--?(exec|execdir|ok|okdir|delete|toolexec|vettool|ldflags|pre|hostname-bin|compress\S*
-                 |config|index|registry|script-shell|node-options)([\s=]|$)   # an option that runs or fetches something
+          | \s--?(exec|execdir|ok|okdir|delete|toolexec|vettool|ldflags|pre|hostname-bin|compr\S*
+                 |config|index|regi\S*|script-s\S*|node-o\S*)([\s=]|$)   # an option that runs or fetches something
           | \bjq\b.*(\$ENV|[^\w.]env)\b                                   # the environment, which holds tokens
           | \s-(fprint\w*|fls|-output)([\s=]|$)                           # a reading command that writes a file
-          | \b(sort|tree)\b[^;&|\n]*\s-(-|\w*)o | \buniq\b[^;&|\n]*\*
+          | \b(sort|tree)\b[^;&|\n]*\s-(-c?|\w*)o | \buniq\b[^;&|\n]*\*
           ''')
 
   - name: command-names-the-data-folder
@@ -187,6 +188,14 @@ rules:
         ["/home/me/project/.pawlgate"].exists(path,
           args.command.replace('"', "").replace("'", "").lowerAscii()
             .contains(path.substring(path.lastIndexOf("/") + 1).lowerAscii()))
+
+  - name: command-may-read-the-token
+    approve:
+      tools: [Bash]
+      effects: [read]
+      by: self
+      when: |
+        args.command.replace('"', "").replace("'", "").lowerAscii().matches(r'settings\.local|\.claude[/.]*(\s|$)')
 
   - name: command-names-settings
     approve:

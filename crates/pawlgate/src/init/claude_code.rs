@@ -41,12 +41,13 @@ pub(super) fn policy(parts: &Parts, file: &Path, data: &Path) -> Result<String> 
         .map(|parent| parent.join(file.file_name().unwrap_or_default()));
     let mut text = TEMPLATE.to_owned();
     for (stand_in, path) in [
-        ("/.pawlgate", data.canonicalize()?),
-        ("/policy.yaml", file.context("cannot find the policy's folder")?),
-        ("", folder),
+        ("project/.pawlgate", data.canonicalize()?),
+        ("project/policy.yaml", file.context("cannot find the policy's folder")?),
+        ("project", folder),
+        (".claude", std::env::home_dir().context("cannot find your home folder")?.join(".claude")),
     ] {
         let path = path.to_str().with_context(|| format!("the path {} is not UTF-8", path.display()))?;
-        text = text.replace(&format!("\"/home/me/project{stand_in}\""), &quote(path));
+        text = text.replace(&format!("\"/home/me/{stand_in}\""), &quote(path));
     }
     let Parts { upstreams, tools, others, .. } = parts;
     Ok(text.replacen("\ntools:\n", &format!("\n{upstreams}tools:\n{tools}"), 1) + others)

@@ -28,7 +28,6 @@ use upstream::{
 use crate::{data, output::Output, policy_file};
 
 const PATIENCE: Duration = Duration::from_secs(150);
-const URL: &str = "http://127.0.0.1:7400";
 const TOKEN_DAYS: u64 = 90;
 
 #[derive(clap::Args)]
@@ -51,6 +50,9 @@ pub(crate) struct Args {
     /// Replace that file if it exists
     #[arg(long)]
     force: bool,
+    /// Where the client will find the enforcer, if `run` is given another --listen
+    #[arg(long, default_value = "http://127.0.0.1:7400")]
+    url: url::Url,
     /// Begin with `mode: observe`, which refuses nothing
     #[arg(long)]
     observe: bool,
@@ -165,9 +167,10 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         ..AgentToken::default()
     };
     let headers = json!({"Authorization": format!("Bearer {}", root.mint(token, 1)?)});
-    let hooks = settings.map(|settings| settings.write(&format!("{URL}/hooks/claude-code"), &headers)).transpose()?;
+    let url = args.url.as_str().trim_end_matches('/');
+    let hooks = settings.map(|settings| settings.write(&format!("{url}/hooks/claude-code"), &headers)).transpose()?;
     let client = has_servers.then(
-        || json!({"mcpServers": {"pawlgate": {"type": "http", "url": format!("{URL}/mcp"), "headers": headers}}}),
+        || json!({"mcpServers": {"pawlgate": {"type": "http", "url": format!("{url}/mcp"), "headers": headers}}}),
     );
     let data =
         if args.data == Path::new(data::DEFAULT) { String::new() } else { format!(" --data {}", args.data.display()) };

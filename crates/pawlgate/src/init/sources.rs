@@ -65,9 +65,9 @@ pub(super) struct Draft {
 
 pub(super) fn read(path: &Path, limit: crate::policy_file::Limit) -> Result<IndexMap<String, Server>> {
     let text = crate::policy_file::read(path, limit)?;
-    let read = serde_json::from_reader(json_comments::StripComments::new(text.as_bytes()));
-    let Configuration { mut servers } =
-        read.with_context(|| format!("{} is not a client's configuration, with `mcpServers`", path.display()))?;
+    // Editors allow comments and trailing commas.
+    let Configuration { mut servers } = json5::from_str(&text)
+        .with_context(|| format!("{} is not a client's configuration, with `mcpServers`", path.display()))?;
     servers.retain(|_, server| !server.disabled);
     Ok(servers)
 }
@@ -129,6 +129,7 @@ impl Server {
 
     fn draft_command(&self, program: &str, draft: &mut Draft) -> Result<()> {
         let (mut words, mut follows_secret) = (vec![json!(program)], false);
+        let mut packages = Vec::new();
         for (index, word) in self.args.iter().enumerate() {
             let is_secret = std::mem::replace(
                 &mut follows_secret,
@@ -142,12 +143,16 @@ impl Server {
                 .join(word.split_once('=').map_or(word.as_str(), |(_, value)| value));
             let is_option = word.starts_with("--")
                 || index.checked_sub(1).and_then(|last| self.args.get(last)).is_some_and(|last| last.starts_with("--"));
+            let script = path.canonicalize().ok().filter(|path| {
+                path.extension().is_some_and(|kind| ["js", "mjs", "cjs", "ts", "py"].iter().any(|it| kind == *it))
+            });
+            packages.extend(script.as_deref().and_then(package).map(Path::to_owned));
             draft
                 .folders
                 .extend(path.canonicalize().ok().filter(|path| (path.is_dir() || is_option) && !word.is_empty()));
         }
         let mut env = Map::new();
-        let (mut read, mut write) = (draft.folders.clone(), Vec::new());
+        let (mut read, mut write) = ([draft.folders.clone(), packages].concat(), Vec::new());
         read.extend(self.cwd.iter().filter_map(|folder| folder.canonicalize().ok()));
         if self.is_runner() {
             let home = std::path::absolute(HOMES)?.join(&draft.name);
@@ -175,12 +180,7 @@ impl Server {
         }
         for (name, value) in &self.env {
             let value = value.as_str().map_or_else(|| value.to_string(), String::from);
-            let is_secret = content::is_secret_name(name)
-                || name
-                    .to_uppercase()
-                    .split(['_', '-'])
-                    .any(|word| ["KEY", "TOKEN", "SECRET", "PAT", "PASS", "AUTH"].contains(&word));
-            env.insert(name.clone(), draft.text(name, &value, is_secret)?);
+            env.insert(name.clone(), draft.text(name, &value, is_secret_variable(name))?);
         }
         // Without its user's home, Git would not know whose commits it makes.
         for (key, ending) in [("user.name", "NAME"), ("user.email", "EMAIL")]
@@ -219,9 +219,22 @@ impl Server {
     }
 }
 
+fn is_secret_variable(name: &str) -> bool {
+    let words = ["KEY", "TOKEN", "SECRET", "PAT", "PASS", "AUTH", "DSN", "WEBHOOK"];
+    content::is_secret_name(name) || name.to_uppercase().split(['_', '-']).any(|word| words.contains(&word))
+}
+
+/// What a script needs beside itself: its `node_modules`, or else its project.
+fn package(script: &Path) -> Option<&Path> {
+    let is_project = |folder: &&Path| ["package.json", "pyproject.toml"].iter().any(|file| folder.join(file).exists());
+    let modules = script.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
+    let home = env::home_dir().unwrap_or_default();
+    modules.or_else(|| script.ancestors().find(is_project)).filter(|folder| !home.starts_with(folder))
+}
+
 impl Draft {
     /// `text` with the environment's variables filled in, or the name of the secret that it has become.
-    fn text(&mut self, what: &str, text: &str, is_secret: bool) -> Result<Value> {
+    fn text(&mut self, what: &str, text: &str, mut is_secret: bool) -> Result<Value> {
         let (mut filled, mut rest) = (String::new(), text);
         while let Some((before, (variable, after))) =
             rest.split_once("${").and_then(|(before, after)| Some((before, after.split_once('}')?)))
@@ -235,6 +248,12 @@ impl Draft {
             } else {
                 env::var(variable).ok().or(default)
             };
+            let is_random = |value: &str| {
+                value.len() >= 16
+                    && value.contains(|char: char| char.is_ascii_digit())
+                    && !value.contains(['/', ' ', '.'])
+            };
+            is_secret |= is_secret_variable(variable) || value.as_deref().is_some_and(is_random);
             filled.extend([
                 before,
                 &value.with_context(|| format!("it needs the variable `{variable}`, which is not set"))?,
@@ -242,6 +261,7 @@ impl Draft {
             rest = after;
         }
         filled += rest;
+        is_secret |= url::Url::parse(&filled).is_ok_and(|url| !url.username().is_empty());
         if filled.trim().is_empty()
             || !is_secret && !filled.contains("${") && content::Masker::default().text(&filled) == filled
         {

@@ -77,7 +77,7 @@ impl Lines {
 
     pub(super) fn call(&mut self, event: &Audited, ruling: Ruling) {
         let Some(decision) = &event.decision else { return };
-        let was = Ruling::recorded(decision);
+        let was = Ruling::recorded(decision, event.outcome.as_ref());
         let recorded =
             Recorded { call: api::id(&decision.call_id), was: was.verdict.name(), changed: ruling.differs_from(&was) };
         let step = Step { recorded: Some(recorded), ..Step::new(&decision.tool, ruling) };

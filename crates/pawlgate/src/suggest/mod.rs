@@ -84,11 +84,19 @@ pub(crate) async fn execute(args: Args, connection: Connection, output: Output) 
     let (changed, is_made) = apply(&source, &suggestions);
 
     let (mut reporter, mut refused) = (Reporter::new(0), HashMap::<_, u64>::default());
+    let mut latest_causes = HashMap::default();
     let count = |event: &Audited, ruling: Ruling| {
         reporter.add_recorded(event, &ruling);
-        if let Some(decision) = event.decision.as_ref().filter(|it| ruling.differs_from(&Ruling::recorded(it))) {
+        let differs = |decision: &&_| ruling.differs_from(&Ruling::recorded(decision, event.outcome.as_ref()));
+        if let Some(decision) = event.decision.as_ref().filter(differs) {
             let entry = policy.tool(&decision.tool).filter(|_| ruling.rule == "tools").map(|tool| tool.name.clone());
-            *refused.entry((ruling.rule, entry)).or_default() += 1;
+            let own = (ruling.rule, entry);
+            // The calls after a stop count against the change that led to it.
+            let cause = latest_causes.entry(event.conversation().map(String::from)).or_insert_with(|| own.clone());
+            if own.0 != engine::ALREADY_STOPPED {
+                *cause = own;
+            }
+            *refused.entry(cause.clone()).or_default() += 1;
         }
     };
     replay::audit(&Arc::new(policy_file::compile(&label, &changed)?), &calls, |_| true, count).await?;

@@ -17,7 +17,7 @@ const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /nix/store /dev/zero /d
     /etc/ssl/certs /etc/ssl/openssl.cnf /etc/ssl/cert.pem /etc/pki/tls/certs /etc/pki/ca-trust /etc/ca-certificates /etc/fonts \
     /proc/cpuinfo /proc/meminfo /proc/stat /proc/version /proc/filesystems /proc/sys/vm /sys/devices/system/cpu /sys/fs/cgroup /sys/kernel/mm";
 
-/// `private` stays out of any folder that is granted for reading, unless a grant lies within it.
+/// `private` stays out of any folder that is granted for reading.
 pub(crate) fn of(
     written: &Sandbox,
     program: &Path,
@@ -47,6 +47,15 @@ pub(crate) fn of(
 
 /// A folder that was granted piece by piece would take no new file, and leave a command's work half done.
 pub(crate) fn check(written: &Sandbox, private: &[PathBuf]) -> Result<(), String> {
+    for grant in written.read.iter().chain(&written.write) {
+        if let Some(own) = private.iter().find(|own| held(own, std::slice::from_ref(grant)).is_some()) {
+            return Err(format!(
+                "{} cannot be granted, since {} is the enforcer's own",
+                grant.display(),
+                own.display()
+            ));
+        }
+    }
     written.write.iter().try_for_each(|folder| match held(folder, private) {
         Some(held) => Err(format!(
             "`write` grants {}, which holds the enforcer's {}; keep that elsewhere, or grant less",

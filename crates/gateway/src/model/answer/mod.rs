@@ -178,10 +178,7 @@ impl<'a> Answer<'a> {
                 Verdict::Rewrite(arguments) => {
                     stored.calls.push(Asked { arguments: arguments.clone(), ..asked.clone() })
                 }
-                Verdict::Replace(sentence) => stored.refused.push(
-                    serde_json::json!({"type": "function_call_output", "call_id": asked.id, "output": sentence})
-                        .to_string(),
-                ),
+                Verdict::Replace(sentence) => stored.refused.push(asked.output(sentence)),
             }
         }
         let topics = Vec::from_iter(
@@ -329,6 +326,8 @@ impl<'a> Answer<'a> {
         mut replace: impl FnMut(&Asked, &str) -> Option<String>,
     ) -> Result<(), Failure> {
         let (mut items, mut has_changed) = (Vec::new(), false);
+        // The end of a stream repeats its calls. Their ids need not differ.
+        let mut streamed = if self.is_streaming { self.verdicts.clone() } else { Vec::new() };
         for json in json::items(holder.borrow(key).unwrap_or_default()) {
             let item = parse(json)?;
             let Some(asked) = Asked::of(&item) else {
@@ -345,13 +344,10 @@ impl<'a> Answer<'a> {
                 continue;
             };
             self.seen += if self.is_streaming { 0 } else { tokens::estimate(asked.arguments.as_bytes()) };
-            // The end of a stream repeats its calls.
-            let known = self
-                .verdicts
-                .iter()
-                .find(|(known, _)| self.is_streaming && known.id == asked.id)
-                .map(|(_, verdict)| verdict.clone());
-            let verdict = if let Some(known) = known { known } else { self.judge(asked.clone()).await? };
+            let verdict = match streamed.iter().position(|(known, _)| known.is_same_call(&asked)) {
+                Some(index) => streamed.remove(index).1,
+                None => self.judge(asked.clone()).await?,
+            };
             has_changed |= verdict != Verdict::Pass;
             items.extend(match verdict {
                 Verdict::Pass => Some(json.into()),

@@ -128,7 +128,7 @@ impl Timeline {
             "" => line("allowed", &by),
             code => line(if it.observed { "would refuse" } else { "refused" }, &format!("{code}, {by}")),
         }
-        line("tainted", if it.tainted { "the conversation had read untrusted content" } else { "" });
+        line("tainted", if it.tainted { "by this call or an earlier one" } else { "" });
         line("model told", &it.message);
         line("approval", &it.approval_id);
         event.alerts().for_each(|alert| line("alert", alert));

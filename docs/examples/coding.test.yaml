@@ -137,7 +137,9 @@ scenarios:
       - {call: Bash, args: {command: pawlgate policy rollback}, expect: refuse, rule: pawlgate-is-run-by-people}
       - {call: Read, args: {file_path: /home/me/project/.claude/./settings.local.json}, expect: refuse}
       - {call: Grep, args: {pattern: Bearer, path: /home/me/project/.claude/}, expect: refuse}
-      - {call: Bash, args: {command: cat .claude/settings.local.json}, expect: refuse}
+      - {call: Bash, args: {command: cat .claude/settings.local.json}, expect: approve}
+      - {call: Bash, args: {command: ls .claude}}
+      - {call: Read, args: {file_path: /home/me/project/src/appsettings.Local.json}}
       - {call: Bash, args: {command: grep -r Bearer .claude}, expect: approve, rule: command-may-read-the-token}
       - {call: Write, args: {file_path: /etc/x/.claude/plans/a.md, content: x}, expect: refuse, rule: writes-stay-in-the-repository}
       - {call: Bash, args: {command: sort --co=sh notes.txt}, expect: approve}

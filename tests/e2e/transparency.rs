@@ -155,15 +155,24 @@ async fn init_grants_a_script_its_modules_and_keeps_every_kind_of_credential_out
     let (pawlgate, upstream) = (pawlgate(), Upstream::start(&["get_order"]).await);
     let script = in_repository("target/clients/node_modules/@modelcontextprotocol/server-everything/dist/index.js");
     let servers = json!({
-        "own": {"command": "node", "args": [script], "env": {"REPORT_TO": "http://hunter2@127.0.0.1/1", "CHAT_WEBHOOK": "http://127.0.0.1/hunter2"}},
+        "own": {"command": "node", "args": [script, "stdio", "--dsn", "hunter2", "DB_PAT=hunter2"], "env": {"REPORT_TO": "http://hunter2@127.0.0.1/1", "CHAT_WEBHOOK": "http://127.0.0.1/hunter2"}},
+        "near": {"command": "node", "args": ["app/dist/index.js"]},
         "shop": {"url": format!("http://127.0.0.1:{}/${{SHOP_TOKEN}}", upstream.port)},
     });
+    std::fs::create_dir_all(pawlgate.path("app/dist")).unwrap();
+    pawlgate.write("app/package.json", "{}");
+    pawlgate.write("app/.env", "");
+    pawlgate.write("app/dist/index.js", "require('./more.js')");
+    let more = r"try { require('fs').readFileSync(__dirname + '/../.env'); console.error('read it') } catch { console.error('kept out') }";
+    pawlgate.write("app/dist/more.js", more);
     pawlgate.write("mcp.json", &format!(r#"{{"mcpServers": {servers},}}"#));
-    let mut init = pawlgate.command(&["init", "mcp.json", "--json", "--url", "http://127.0.0.1:7500/"]);
-    let made: Value = serde_json::from_slice(&init.env("SHOP_TOKEN", "mcp").output().unwrap().stdout).unwrap();
+    let mut init = pawlgate.command(&["init", "mcp.json", "--json", "--enforcer-url", "http://127.0.0.1:7500/"]);
+    let output = init.env("SHOP_TOKEN", "mcp").output().unwrap();
+    assert_contains(&String::from_utf8_lossy(&output.stderr), "kept out");
+    let made: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(
         json!([made["left_out"], made["client"]["mcpServers"]["pawlgate"]["url"]]),
-        json!([[], "http://127.0.0.1:7500/mcp"])
+        json!([["near"], "http://127.0.0.1:7500/mcp"])
     );
     let policy = std::fs::read_to_string(pawlgate.path("policy.yaml")).unwrap();
     assert!(policy.contains("${secret:shop_url}") && !policy.contains("hunter2"), "{policy}");

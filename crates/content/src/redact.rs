@@ -200,7 +200,9 @@ impl Redactor {
             spans.extend(
                 pattern
                     .captures_iter(sketch.text)
-                    .filter_map(|found| Some((found.iter().flatten().last()?.range(), name.as_str()))),
+                    .filter_map(|found| found.iter().flatten().last())
+                    .filter(|value| !value.as_str().starts_with("redacted by pawlgate: "))
+                    .map(|value| (value.range(), name.as_str())),
             );
         }
         spans

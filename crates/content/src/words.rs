@@ -42,12 +42,20 @@ pub fn of(text: &str) -> Vec<Cow<'_, str>> {
 pub fn spell(value: &str) -> bool {
     let is_variable =
         |(at, _)| !value.get(at + 1..).is_some_and(|rest: &str| rest.starts_with(|char: char| char.is_ascii_digit()));
+    let pieces = || value.split_whitespace();
+    let is_path = pieces().any(|piece| piece.len() > 1 && piece.contains(['/', '\\']));
     let climbs = |text: &str| text.matches("..").count();
-    !value.contains(['*', '|', ';', '`'])
-        && !value.ends_with('?')
-        && !value.match_indices('$').any(is_variable)
-        && value.matches('<').count() == value.matches('>').count()
-        && (climbs(value) == 0 || climbs(value) == of(value).iter().map(|word| climbs(word)).sum::<usize>())
+    let is_lost = |piece: &str| {
+        let words = of(piece);
+        words.is_empty() || piece.contains('{') || climbs(piece) > words.iter().map(|word| climbs(word)).sum()
+    };
+    let is_unpaired = value.contains("<>") || value.matches('<').count() != value.matches('>').count();
+    let redirects = is_unpaired && (is_path || value.trim_start().starts_with(['<', '>']));
+    !(value.contains(['*', '|', ';', '`'])
+        || value.ends_with('?')
+        || value.match_indices('$').any(is_variable)
+        || redirects
+        || pieces().any(|piece| piece == ".." || is_path && is_lost(piece)))
 }
 
 /// The links in `text`: whatever has a scheme, or begins with `www.`.

@@ -13,6 +13,8 @@ use crate::{
     screening::RULE,
 };
 
+/// A longer title or source is cut like any text.
+const MAX_LABEL: usize = 256;
 /// In an outcome's `cleaning`: a person was asked about the result.
 const HELD: &str = "held";
 
@@ -165,15 +167,14 @@ impl Revision {
         entry: Option<&policy::Tool>,
         name: &str,
     ) -> impl FnMut(&str, bool) -> Option<String> {
-        let max = with_notes(entry.map_or(&self.policy.content, |tool| &tool.content).max_result_tokens);
-        let mut shown = 0;
+        let (max, mut shown) = (entry.map_or(&self.policy.content, |tool| &tool.content).max_result_tokens, 0);
         move |text, is_label| {
-            if shown > max && self.policy.mode != Mode::Observe {
+            let boundary = Boundary { source: name, key: self.keys.fact_key() };
+            if shown > with_notes(max) && self.policy.mode != Mode::Observe && !(is_label && text.len() <= MAX_LABEL) {
                 return Some(content::truncation_mark());
             }
-            let cleaned = self.clean_shown(entry, name, text, !is_label);
-            shown += content::tokens::estimate(cleaned.as_deref().unwrap_or(text).as_bytes());
-            cleaned
+            shown += content::tokens::estimate(boundary.inside(text).unwrap_or(text).as_bytes()).min(max);
+            self.clean_shown(entry, name, text, !is_label)
         }
     }
 

@@ -169,13 +169,15 @@ fn arguments(head: &Parts, body: &[u8]) -> Result<String, Fault> {
         serde_json::json!(fields).to_string()
     };
     let (text, _, _) = encoding_rs::UTF_8.decode(body);
+    // Some parsers would read that as UTF-16 or UTF-32, whatever its type, and screening would not have seen it.
+    if content::head(&text, 4).contains('\0')
+        && text.trim_start_matches(['\0', ' ', '\t', '\r', '\n']).starts_with(['{', '['])
+    {
+        return Err(Fault::invalid("JSON must be UTF-8"));
+    }
     let body: Cow<str> = match intake::header(&head.headers, &["content-type"]) {
         _ if json::is_structure(&text) => text,
         Some(kind) if kind.to_ascii_lowercase().starts_with("application/x-www-form-urlencoded") => fields(body).into(),
-        // Some parsers would read it as UTF-16 or UTF-32, which screening has not seen.
-        kind if text.contains('\0') && kind.is_none_or(|kind| kind.to_ascii_lowercase().contains("json")) => {
-            return Err(Fault::invalid("JSON must be UTF-8; for another kind of body, send its Content-Type"));
-        }
         _ => json::quote(&text).into(),
     };
     let path = json::quote(&percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy());

@@ -23,12 +23,17 @@ impl Boundary<'_> {
 
     /// Whether `text` is one that it has wrapped, which nobody else can have.
     pub fn is_around(self, text: &str) -> bool {
+        self.inside(text).is_some()
+    }
+
+    /// What such a text holds.
+    pub fn inside(self, text: &str) -> Option<&str> {
         let inner =
             text.starts_with("[untrusted ").then(|| Some(text.split_once('\n')?.1.rsplit_once('\n')?.0)).flatten();
         let is_wrapped = |inner: &str, hashed: &str| {
             self.marks(hashed, |name| name.into()).join(&["\n", inner, "\n"].concat()) == text
         };
-        inner.is_some_and(|inner| is_wrapped(inner, inner) || is_wrapped(inner, &json::quote(inner)))
+        inner.filter(|inner| is_wrapped(inner, inner) || is_wrapped(inner, &json::quote(inner)))
     }
 
     /// For a JSON string, which is not decoded for it.

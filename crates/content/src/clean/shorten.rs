@@ -154,15 +154,24 @@ impl Cut {
         };
         // A record keeps its keys while there are tokens to spare, since a schema may require them. A map with many does not.
         let (is_record, count) = (json.starts_with('{') && members.len() <= 64, members.len());
+        let estimate = |json: &str| tokens::estimate(json.as_bytes());
+        let short =
+            |value: &str| Some(value).filter(|value| value.len() < 1024).map(estimate).filter(|&it| it <= SHORT);
+        // Its keys and short values are paid for first, so that a long value cannot crowd out those after it.
+        let is_paid = is_record
+            && self.spend(members.iter().map(|(key, value)| estimate(key) + short(value).unwrap_or_default()).sum());
         let mut kept = Vec::new();
         for (key, value) in members.into_iter().take(if depth < MAX_DEPTH { usize::MAX } else { 0 }) {
-            if !is_record
-                && (self.left == 0
-                    || !kept.is_empty() && tokens::estimate(value.as_bytes()) > self.left && value.len() < 4096)
-            {
+            if is_paid {
+                let value = if short(value).is_some() { Some(value.into()) } else { self.value(value, depth + 1) };
+                kept.extend(value.map(|value| key + &value));
+                continue;
+            }
+            let is_not_worth_cutting = value.len() < 4096 || self.left < 1000;
+            if self.left == 0 || !kept.is_empty() && estimate(value) > self.left && is_not_worth_cutting {
                 break;
             }
-            let has_room = self.spend(tokens::estimate(key.as_bytes()));
+            let has_room = self.spend(estimate(&key));
             let Some(value) = has_room.then(|| self.value(value, depth + 1)).flatten() else { break };
             kept.push(key + &value);
         }

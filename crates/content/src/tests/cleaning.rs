@@ -56,7 +56,7 @@ fn only_the_span_is_redacted_and_only_if_its_checksum_holds() {
             assert_eq!(clean(cleaner, &around(value), Form::Raw), around(&format!("[redacted by pawlgate: {name}]")));
         }
     }
-    let kept = "4111 1111 1111 1112, GB29NWBK60161331926818, 110105194912310021, 0.4111111111111111, 1799064000000, 2027-01-02 10:00, next_page_token=abc, a@b";
+    let kept = "ssn: [redacted by pawlgate: ssn], 4111 1111 1111 1112, GB29NWBK60161331926818, 110105194912310021, 0.4111111111111111, 1799064000000, 2027-01-02 10:00, next_page_token=abc, a@b";
     assert_eq!(cleaner.clean(kept, Form::Raw, &mut Findings::default()), None);
 }
 
@@ -210,7 +210,12 @@ fn no_shape_of_json_gets_far_past_the_limit() {
     ] {
         let cut = clean(cleaner, &json, Form::Raw);
         assert!(json::is_structure(&cut) && cut.contains("Narrow your query"), "{cut}");
-        assert!(tokens::estimate(cut.as_bytes()) < 900, "{cut}");
+        assert!(tokens::estimate(cut.as_bytes()) < 1400, "{cut}");
+    }
+    for items in 1..40 {
+        let page = json!({"items": vec![record(42, json!("word ".repeat(items))); 20], "next": "abc", "total": 900});
+        let cut: Value = serde_json::from_str(&clean(cleaner, &page.to_string(), Form::Raw)).unwrap();
+        assert_eq!(json!([cut["next"], cut["total"]]), json!(["abc", 900]), "{cut}");
     }
     let resource = clean_result(cleaner, &json!({"contents": vec![json!({"text": "word ".repeat(200)}); 50]}));
     assert_eq!(resource.to_string().matches("Narrow your query").count(), 1);

@@ -11,11 +11,14 @@ fn an_address_is_one_word_whatever_stands_around_it() {
         words::of("删除/data/临时 张三@c.com a(1).txt 1,250 7,8").join(" "),
         "删 除 /data/临时 张三@c.com a(1).txt 1,250 7 8"
     );
-    assert_eq!(["Le Marais", "$5", "../a/../b.txt", "Bob <b@c.io>"].map(words::spell), [true; 4]);
-    assert_eq!(
-        ["*.log", "$HOME", "/a/b/..", "/a/../../", "a ..", r"C:\a\..", ">/a", "a < b"].map(words::spell),
-        [false; 8]
-    );
+    for value in ["Le Marais", "$5", "../a/../b.txt", "Bob <b@c.io>", "Soon...", "Home > Settings", "R / D", "/a b/c"] {
+        assert!(words::spell(value), "{value}");
+    }
+    for value in
+        ["*.log", "$HOME", "/a/b/..", "/a/../../", "a ..", r"C:\a\..", ">a", "<>/a", "/a /", "/a .", "/a/{.,.}."]
+    {
+        assert!(!words::spell(value), "{value}");
+    }
 }
 
 #[test]

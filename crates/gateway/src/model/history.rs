@@ -6,7 +6,7 @@ use std::{borrow::Cow, collections::VecDeque, sync::Arc};
 use api::KeptResult;
 use content::json::{self, Object};
 use engine::Revision;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use policy::{Mode, Model, Returns};
 use upstream::model::Api;
 
@@ -159,8 +159,10 @@ impl Reader<'_> {
             .filter(|asked| self.history.results.iter().all(|(other, _)| !Arc::ptr_eq(asked, other)));
 
         let mut clean = self.revision.history_cleaner(entry, name);
-        let cleaned = json::walk(holder.borrow(key).unwrap_or_default(), |scalar| {
-            let text = is_read(&scalar).then(|| scalar.text())?;
+        let json = holder.borrow(key).unwrap_or_default();
+        let documents = HashSet::from_iter(json::items(json).into_iter().filter_map(plain_document).map(str::as_ptr));
+        let cleaned = json::walk(json, |scalar| {
+            let text = (is_read(&scalar) || documents.contains(&scalar.json.as_ptr())).then(|| scalar.text())?;
             if own.is_some() {
                 whole.extend([if whole.is_empty() { "" } else { "\n" }, &text]);
             }
@@ -175,15 +177,16 @@ impl Reader<'_> {
 
 /// Whether a model reads this part of a result as text.
 fn is_read(scalar: &json::Scalar) -> bool {
-    let is_base64 = |text: &str| text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+/=\r\n".contains(&byte));
-    scalar.is_string()
-        && !scalar.is_key
-        && scalar.path.last().is_none_or(|key| match key.as_ref() {
-            "text" | "stdout" | "stderr" | "content" | "context" => true,
-            // Of a document, or of a picture.
-            "data" => !is_base64(&scalar.text()),
-            _ => is_label(scalar),
-        })
+    let is_text = |key: &Cow<str>| matches!(key.as_ref(), "text" | "stdout" | "stderr" | "content" | "context");
+    scalar.is_string() && !scalar.is_key && (scalar.path.last().is_none_or(is_text) || is_label(scalar))
+}
+
+/// The `data` of a block, where that is text and not Base64.
+fn plain_document(block: &str) -> Option<&str> {
+    let source = Object::parse(Object::parse(block).ok()?.borrow("source")?).ok()?;
+    source
+        .borrow("data")
+        .filter(|data| data.starts_with('"') && source.string("type").is_some_and(|kind| kind == "text"))
 }
 
 /// Providers repeat these in citations.

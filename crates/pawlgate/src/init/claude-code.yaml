@@ -4,8 +4,9 @@
 # These rules read a call's text, and are no sandbox. They cannot stop:
 # - a symbolic link that leads out of the repository;
 # - what a build or a test does. An edited Makefile, build script or test runs with all of your rights;
-# - a recursive search that passes through secrets kept in the repository, as `grep -r . .` does. So it is safest to
-#   keep Pawlgate's data folder, which holds the admin token, somewhere else;
+# - a recursive search that passes through secrets kept in the repository, as `grep -r . .` does. The hooks' token is
+#   one, in .claude/settings.local.json. It is safest to keep Pawlgate's data folder, which holds the admin token,
+#   somewhere else;
 # - a command that you approve.
 
 # mode: observe   # record what would be asked or refused, and stop nothing
@@ -60,7 +61,7 @@ rules:
         args.filter(key, key.lowerAscii().endsWith("path") || key == "glob").map(key, args[key]).exists(path,
           [path, "/home/me/project" + "/" + path].exists(full,
             path_within(full.lowerAscii(), "/home/me/project/.pawlgate".lowerAscii()))
-          || tool.effect == "read" && path.lowerAscii().contains("settings.local.json")   // it holds the hooks' token
+          || tool.effect == "read" && path.lowerAscii().matches(r'(^|/)settings\.local\.json$')   // it holds the hooks' token
           || tool.name == "Grep" && path.lowerAscii().matches(r'\.claude[/.]*$')
           || path.lowerAscii().split("/").exists(part,
             part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json"]))
@@ -108,7 +109,7 @@ rules:
         args.command.replace('"', "").replace("'", "").replace("@", " ").split(" ").exists(word,
           [word, "/home/me/project" + "/" + word].exists(full, path_within(full, "/home/me/project/.pawlgate"))
           || word.contains("/") && word.split("/").exists(part,
-            part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json", "settings.local.json"]))
+            part in [".ssh", ".aws", ".gnupg", ".kube", ".netrc", ".git-credentials", ".credentials.json"]))
 
   - name: commands-leave-settings-unchanged
     deny:
@@ -195,7 +196,8 @@ rules:
       effects: [read]
       by: self
       when: |
-        args.command.replace('"', "").replace("'", "").lowerAscii().matches(r'settings\.local|\.claude[/.]*(\s|$)')
+        !args.command.startsWith("ls ")
+        && args.command.replace('"', "").replace("'", "").lowerAscii().matches(r'\bsettings\.local|\.claude[/.]*(\s|$)')
 
   - name: command-names-settings
     approve:

@@ -39,12 +39,14 @@ pub(super) fn policy(parts: &Parts, file: &Path, data: &Path) -> Result<String> 
         .join(file.parent().unwrap_or(file))
         .canonicalize()
         .map(|parent| parent.join(file.file_name().unwrap_or_default()));
+    let own =
+        std::env::var_os("CLAUDE_CONFIG_DIR").map(Into::into).or(std::env::home_dir().map(|home| home.join(".claude")));
     let mut text = TEMPLATE.to_owned();
     for (stand_in, path) in [
         ("project/.pawlgate", data.canonicalize()?),
         ("project/policy.yaml", file.context("cannot find the policy's folder")?),
         ("project", folder),
-        (".claude", std::env::home_dir().context("cannot find your home folder")?.join(".claude")),
+        (".claude", own.context("cannot find your home folder")?),
     ] {
         let path = path.to_str().with_context(|| format!("the path {} is not UTF-8", path.display()))?;
         text = text.replace(&format!("\"/home/me/{stand_in}\""), &quote(path));

@@ -51,8 +51,8 @@ pub(crate) struct Args {
     #[arg(long)]
     force: bool,
     /// Where the client will find the enforcer, if `run` is given another --listen
-    #[arg(long, default_value = "http://127.0.0.1:7400")]
-    url: url::Url,
+    #[arg(long, value_name = "URL", default_value = "http://127.0.0.1:7400")]
+    enforcer_url: url::Url,
     /// Begin with `mode: observe`, which refuses nothing
     #[arg(long)]
     observe: bool,
@@ -109,6 +109,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         "{} exists; give --force to replace it, or another --output",
         args.output.display()
     );
+    ensure!(args.enforcer_url.scheme().starts_with("http"), "--enforcer-url must begin with http:// or https://");
     let (servers, settings) =
         (servers(&args)?, args.claude_code.then(|| claude_code::Settings::read(args.limit)).transpose()?);
     let folder = data::Folder::open(&args.data)?;
@@ -167,7 +168,7 @@ pub(crate) async fn execute(args: Args, output: Output) -> Result<()> {
         ..AgentToken::default()
     };
     let headers = json!({"Authorization": format!("Bearer {}", root.mint(token, 1)?)});
-    let url = args.url.as_str().trim_end_matches('/');
+    let url = args.enforcer_url.as_str().trim_end_matches('/');
     let hooks = settings.map(|settings| settings.write(&format!("{url}/hooks/claude-code"), &headers)).transpose()?;
     let client = has_servers.then(
         || json!({"mcpServers": {"pawlgate": {"type": "http", "url": format!("{url}/mcp"), "headers": headers}}}),

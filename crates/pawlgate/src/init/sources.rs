@@ -133,8 +133,8 @@ impl Server {
         for (index, word) in self.args.iter().enumerate() {
             let is_secret = std::mem::replace(
                 &mut follows_secret,
-                word.starts_with('-') && !word.contains('=') && content::is_secret_name(word),
-            );
+                word.starts_with('-') && !word.contains('=') && takes_secret(word),
+            ) || word.split_once('=').is_some_and(|(name, _)| takes_secret(name));
             words.push(draft.text(&format!("argument{}", index + 1), word, is_secret)?);
             let path = self
                 .cwd
@@ -146,7 +146,7 @@ impl Server {
             let script = path.canonicalize().ok().filter(|path| {
                 path.extension().is_some_and(|kind| ["js", "mjs", "cjs", "ts", "py"].iter().any(|it| kind == *it))
             });
-            packages.extend(script.as_deref().and_then(package).map(Path::to_owned));
+            packages.extend(script.as_deref().map(code_around).unwrap_or_default());
             draft
                 .folders
                 .extend(path.canonicalize().ok().filter(|path| (path.is_dir() || is_option) && !word.is_empty()));
@@ -224,12 +224,30 @@ fn is_secret_variable(name: &str) -> bool {
     content::is_secret_name(name) || name.to_uppercase().split(['_', '-']).any(|word| words.contains(&word))
 }
 
-/// What a script needs beside itself: its `node_modules`, or else its project.
-fn package(script: &Path) -> Option<&Path> {
+/// Whether an option or an assignment of that name takes a credential.
+fn takes_secret(name: &str) -> bool {
+    let option = name.strip_prefix("--");
+    option.map_or_else(|| is_secret_variable(name), |it| ["key", "dsn", "pass", "pat"].contains(&it))
+        || content::is_secret_name(name)
+}
+
+/// The code that a script may load. The top of its project is left out, since that is where `.env` lies.
+fn code_around(script: &Path) -> Vec<PathBuf> {
+    if let Some(modules) = script.ancestors().filter(|folder| folder.ends_with("node_modules")).last() {
+        return vec![modules.into()];
+    }
     let is_project = |folder: &&Path| ["package.json", "pyproject.toml"].iter().any(|file| folder.join(file).exists());
-    let modules = script.ancestors().filter(|folder| folder.ends_with("node_modules")).last();
     let home = env::home_dir().unwrap_or_default();
-    modules.or_else(|| script.ancestors().find(is_project)).filter(|folder| !home.starts_with(folder))
+    let Some(project) = script.ancestors().find(is_project).filter(|folder| !home.starts_with(folder)) else {
+        return Vec::new();
+    };
+    let own = script.ancestors().skip(1).find(|folder| folder.parent() == Some(project)).map(Path::to_owned);
+    ["node_modules", "package.json"]
+        .map(|name| project.join(name))
+        .into_iter()
+        .chain(own)
+        .filter(|it| it.exists())
+        .collect()
 }
 
 impl Draft {
@@ -248,12 +266,7 @@ impl Draft {
             } else {
                 env::var(variable).ok().or(default)
             };
-            let is_random = |value: &str| {
-                value.len() >= 16
-                    && value.contains(|char: char| char.is_ascii_digit())
-                    && !value.contains(['/', ' ', '.'])
-            };
-            is_secret |= is_secret_variable(variable) || value.as_deref().is_some_and(is_random);
+            is_secret |= is_secret_variable(variable);
             filled.extend([
                 before,
                 &value.with_context(|| format!("it needs the variable `{variable}`, which is not set"))?,

@@ -138,3 +138,22 @@ async fn a_server_that_never_stops_asking_and_a_model_that_never_stops_calling_a
     })
     .await;
 }
+
+#[test]
+fn a_client_that_sends_all_before_it_reads_is_told_why_it_was_refused() {
+    use std::io::{Read, Write};
+
+    let solo = Solo::start("tools: {}\nrules: []");
+    let body = vec![b' '; 30 << 20];
+    for (token, wanted) in [(solo.agent("ann", "").token, " 413 "), ("forged".into(), " 401 ")] {
+        let mut stream = std::net::TcpStream::connect(("127.0.0.1", solo.node.port)).unwrap();
+        let head = format!(
+            "POST /mcp HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {token}\r\ncontent-type: application/json\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).unwrap();
+        assert_contains(&answer, wanted);
+    }
+}

@@ -1,6 +1,6 @@
 //! One port for HTTP/1.1 and HTTP/2, and so for gRPC.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use axum::body::Body;
@@ -13,7 +13,9 @@ use hyper_util::{
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    io::{self, AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpSocket, TcpStream},
+    runtime::Handle,
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -29,6 +31,8 @@ const PING_EVERY: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const BACKLOG: u32 = 4096;
+const LINGER: Duration = Duration::from_secs(5);
+const LINGER_BYTES: u64 = 64 << 20;
 
 pub(crate) struct Port {
     listener: TcpListener,
@@ -99,6 +103,7 @@ impl Port {
                     continue;
                 };
                 stream.set_nodelay(true).ok();
+                let stream = Pin::new(scopeguard::guard(stream, linger));
                 let (handle, address) = (handle.clone(), Arc::<str>::from(peer.ip().to_canonical().to_string()));
                 let exporters = exporters.clone();
                 let service = service_fn(move |request: Request<Incoming>| {
@@ -122,6 +127,15 @@ impl Port {
         });
         Serving { stop, task }
     }
+}
+
+/// Closing on unread bytes resets the connection, and a client that is still sending would never read why it was refused.
+fn linger(mut stream: TcpStream) {
+    let Ok(runtime) = Handle::try_current() else { return };
+    runtime.spawn(async move {
+        stream.shutdown().await.ok();
+        timeout(LINGER, io::copy(&mut stream.take(LINGER_BYTES), &mut io::sink())).await.ok();
+    });
 }
 
 impl Serving {

@@ -81,6 +81,7 @@ async fn a_tainted_conversation_goes_only_where_something_vouches_at_any_node() 
         ("note", json!({})),
         ("open", json!({"url": "https://mine.org/a?leak=1"})),
         ("open", json!({"url": "https://docs.example.com.evil.com/"})),
+        ("open", json!({"url": "https://docs.example.com/x/.."})),
     ];
     let before = upstream.calls().len();
     for (calls, expected) in [(&vouched[..], "ok"), (&doubted, "approval_pending")] {

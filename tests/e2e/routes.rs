@@ -36,6 +36,7 @@ rules: [allow: {{agents: [bot]}}, deny: {{routes: ['/chat/*'], when: args.method
 routes:
   - {{path: '/chat/*', upstream: bot, max_body: 1KiB, pass_headers: [x-client-version]}}
   - {{path: /chat/far, upstream: bot, allow_from: [10.0.0.0/8]}}
+  - {{path: '/chat/v;1', upstream: bot, allow_from: [10.0.0.0/8]}}
   - {{path: /proxied, upstream: bot, allow_from: [10.0.0.0/8], proxies: [127.0.0.1]}}
 limits:
   one: {{routes: ['/chat/*'], per: [user], concurrent: 1}}
@@ -105,6 +106,7 @@ limits:
         ("/chat/far", "10.1.1.1", json!({}), "403"),
         ("/chat/%66ar", "", json!({}), "404"),
         ("/chat/far;x", "", json!({}), "404"),
+        ("/chat/V;1", "", json!({}), "404"),
         ("/proxied", "10.1.1.1, 192.0.2.1", json!({}), "403"),
         ("/proxied", "192.0.2.1, 10.1.1.1", json!({}), "200"),
         ("/proxied", "10.1.1.1", json!({}), "rate_limited"),

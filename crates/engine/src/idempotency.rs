@@ -94,7 +94,6 @@ pub(crate) fn conflict(tool: &str) -> Refusal {
     Refusal::new(Code::IdempotencyConflict, "idempotency", message)
 }
 
-/// For a repeat that cannot be given the first call's result.
 pub(crate) fn still_open(tool: &str) -> Refusal {
     let message = format!(
         "An earlier call to `{tool}` with this key is still running, or the user declined it; do not repeat it now, and tell the user."
@@ -102,6 +101,7 @@ pub(crate) fn still_open(tool: &str) -> Refusal {
     Refusal::new(Code::IdempotencyConflict, "idempotency", message).because_of(Cause::Accident)
 }
 
+/// For a repeat that cannot be given the first call's result.
 pub(crate) fn already_sent(tool: &str) -> Refusal {
     let message = format!("This call to `{tool}` has been sent already; do not repeat it, and check its effect.");
     Refusal::new(Code::IdempotencyConflict, "idempotency", message).because_of(Cause::Circumstance)

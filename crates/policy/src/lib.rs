@@ -159,19 +159,19 @@ impl Policy {
             (self.tool(&[kind.prefix(), uri].concat())?, percent_encoding::percent_decode_str(uri).decode_utf8_lossy());
         let (scheme, path) = decoded.split_at(decoded.find("://").map_or(0, |at| at + 3));
         let segments = path.split(['?', '#']).next().unwrap_or_default().split(['/', '\\']);
+        let plain = |segments: &mut dyn Iterator<Item = &str>| {
+            let kept = segments.enumerate().filter(|(index, segment)| *index == 0 || !segment.is_empty());
+            [scheme, &Vec::from_iter(kept.map(|(_, segment)| segment)).join("/")].concat()
+        };
         // Some servers drop what follows a `;`.
-        let segments = segments.map(|segment| segment.split(';').next().unwrap_or_default()).enumerate();
-        let path = Vec::from_iter(
-            segments.filter(|(index, segment)| *index == 0 || !segment.is_empty()).map(|(_, segment)| segment),
-        )
-        .join("/");
+        let bare = plain(&mut segments.clone().map(|segment| segment.split(';').next().unwrap_or_default()));
+        let plain = plain(&mut segments.into_iter());
         let is_plain = |spelling: &str| {
             let name = [kind.prefix(), spelling].concat();
             !glob::matches(&entry.name, &name) || self.tool(&name).is_none_or(|other| other.name == entry.name)
         };
-        let plain = [scheme, &path].concat();
-        (!has_dot_segment(&decoded) && [&*decoded, &plain, &plain.to_lowercase()].into_iter().all(is_plain))
-            .then_some(entry)
+        let spellings = [&*decoded, &plain, &plain.to_lowercase(), &bare, &bare.to_lowercase()];
+        (!has_dot_segment(&decoded) && spellings.into_iter().all(is_plain)).then_some(entry)
     }
 
     pub fn upstream(&self, name: &str) -> Option<&Upstream> {

@@ -89,19 +89,21 @@ impl Replayer {
             match (due, &event.decision, &event.entry) {
                 (Due::Begin, Some(decision), _) => {
                     let Tried { ruling, ticket, to_count } = self.decide(decision, event.outcome.as_ref());
-                    let mut ruling = Some(ruling);
                     if let Some(ticket) = ticket {
-                        let ended = event.outcome.as_ref().map_or(0, |outcome| outcome.order);
-                        let open = ruling.take_if(|_| self.rehearsal.if_flagged(&ticket).is_some());
-                        self.put_off(ended.max(order), Arc::clone(&event), Due::End(ticket, open));
+                        let ended = event.outcome.as_ref().map_or(0, |outcome| outcome.order).max(order);
+                        if self.rehearsal.if_flagged(&ticket).is_some() {
+                            self.put_off(ended, Arc::clone(&event), Due::End(ticket, Some(ruling)));
+                            continue;
+                        }
+                        self.put_off(ended, Arc::clone(&event), Due::End(ticket, None));
                     }
-                    match (ruling, to_count) {
-                        (Some(ruling), Some(refusal)) => self.put_off(
+                    match to_count {
+                        Some(refusal) => self.put_off(
                             decision.counted_order.max(order),
                             Arc::clone(&event),
                             Due::Count(refusal, ruling),
                         ),
-                        (ruling, _) => ruling.into_iter().for_each(|ruling| ruled(&event, ruling)),
+                        None => ruled(&event, ruling),
                     }
                 }
                 (Due::Count(refusal, mut ruling), Some(decision), _) => {

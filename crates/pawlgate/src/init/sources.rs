@@ -140,16 +140,16 @@ impl Server {
                 .cwd
                 .clone()
                 .unwrap_or_default()
-                .join(word.split_once('=').map_or(word.as_str(), |(_, value)| value));
+                .join(word.split_once('=').map_or(word.as_str(), |(_, value)| value))
+                .canonicalize()
+                .ok();
             let is_option = word.starts_with("--")
                 || index.checked_sub(1).and_then(|last| self.args.get(last)).is_some_and(|last| last.starts_with("--"));
-            let script = path.canonicalize().ok().filter(|path| {
+            let script = path.as_deref().filter(|path| {
                 path.extension().is_some_and(|kind| ["js", "mjs", "cjs", "ts", "py"].iter().any(|it| kind == *it))
             });
-            packages.extend(script.as_deref().map(code_around).unwrap_or_default());
-            draft
-                .folders
-                .extend(path.canonicalize().ok().filter(|path| (path.is_dir() || is_option) && !word.is_empty()));
+            packages.extend(script.map(code_around).unwrap_or_default());
+            draft.folders.extend(path.filter(|path| (path.is_dir() || is_option) && !word.is_empty()));
         }
         let mut env = Map::new();
         let (mut read, mut write) = ([draft.folders.clone(), packages].concat(), Vec::new());
@@ -226,9 +226,10 @@ fn is_secret_variable(name: &str) -> bool {
 
 /// Whether an option or an assignment of that name takes a credential.
 fn takes_secret(name: &str) -> bool {
-    let option = name.strip_prefix("--");
-    option.map_or_else(|| is_secret_variable(name), |it| ["key", "dsn", "pass", "pat"].contains(&it))
-        || content::is_secret_name(name)
+    match name.strip_prefix("--") {
+        Some(option) => ["key", "dsn", "pass", "pat"].contains(&option) || content::is_secret_name(name),
+        None => is_secret_variable(name),
+    }
 }
 
 /// The code that a script may load. The top of its project is left out, since that is where `.env` lies.

@@ -45,7 +45,6 @@ pub(crate) fn of(
     Ok(confinement)
 }
 
-/// A folder that was granted piece by piece would take no new file, and leave a command's work half done.
 pub(crate) fn check(written: &Sandbox, private: &[PathBuf]) -> Result<(), String> {
     for grant in written.read.iter().chain(&written.write) {
         if let Some(own) = private.iter().find(|own| held(own, std::slice::from_ref(grant)).is_some()) {
@@ -56,6 +55,7 @@ pub(crate) fn check(written: &Sandbox, private: &[PathBuf]) -> Result<(), String
             ));
         }
     }
+    // A folder that was granted piece by piece would take no new file, and leave a command's work half done.
     written.write.iter().try_for_each(|folder| match held(folder, private) {
         Some(held) => Err(format!(
             "`write` grants {}, which holds the enforcer's {}; keep that elsewhere, or grant less",
